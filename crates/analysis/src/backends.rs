@@ -111,21 +111,11 @@ pub enum AttemptState {
 /// One connection, DNS query, ping or other flow, on one backend.
 #[derive(Debug)]
 pub struct Attempt {
-    row: RowKey,
-    state: AttemptState,
+    pub row: RowKey,
+    pub state: AttemptState,
     /// The table had room for its row.
     is_counted: bool,
     has_path: bool,
-}
-
-impl Attempt {
-    pub fn row(&self) -> RowKey {
-        self.row
-    }
-
-    pub fn state(&self) -> AttemptState {
-        self.state
-    }
 }
 
 #[derive(Default)]

@@ -65,6 +65,10 @@ pub(crate) struct Candidate {
 }
 
 impl Candidate {
+    pub(crate) fn new(cause: Cause, stage: PathStage, support: Support) -> Self {
+        Self { cause, stage, support }
+    }
+
     /// The lowest is the best. What was seen goes before what is inferred from silence, and that before
     /// what names no cause. Among equals, the earlier on the packet's path is the cause, and the later is
     /// its consequence. The kind of cause makes the order total, so that no list decides anything.

@@ -23,6 +23,9 @@ pub(crate) struct Diagnosis {
     pub candidate: Candidate,
     pub witness: Witness,
     pub remarks: Vec<Remark>,
+    /// The table of findings fills these in. `label` is the node's name, if there are several.
+    pub node: NodeId,
+    pub label: Option<String>,
     pub exchange: ExchangeId,
     pub flow: FlowId,
     pub class: ExchangeClass,
@@ -42,8 +45,8 @@ impl Diagnosis {
         matches!(self.outcome, Outcome::Waiting(_))
     }
 
-    pub(crate) fn backend_key(&self, node: NodeId) -> (NodeId, ExchangeClass, Endpoint) {
-        (node, self.class, self.witness.backend.at)
+    pub(crate) fn backend_key(&self) -> (NodeId, ExchangeClass, Endpoint) {
+        (self.node, self.class, self.witness.backend.at)
     }
 }
 

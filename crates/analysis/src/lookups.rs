@@ -68,10 +68,9 @@ impl Lookups {
             });
         }
         if answer.rcode == Some(Rcode::NXDOMAIN) {
-            let mut misses = self.misses.get(&client).map(std::mem::take).unwrap_or_default();
+            let misses = self.misses.get_or_insert_mut(client, VecDeque::new);
             misses.truncate(MAX_MISSES - 1);
             misses.push_front((time, answer.clone()));
-            self.misses.insert(client, misses);
         }
         let example = made?;
         let found = Some(&answer.name).filter(|_| answer.rcode == Some(Rcode::NOERROR));
@@ -102,11 +101,8 @@ impl Lookups {
             // That is how a client finds out that a server knows no EDNS.
             if failure.candidate.cause != Cause::DnsFailure(Rcode::FORMERR) {
                 let outcome = Outcome::Failed { has_recovered: true };
-                recovered.push(Diagnosis {
-                    severity: Severity::Warning,
-                    outcome,
-                    ..failure.clone()
-                });
+                let severity = Severity::Warning;
+                recovered.push(Diagnosis { severity, outcome, ..failure.clone() });
             }
             false
         });
@@ -123,11 +119,8 @@ impl Lookups {
         let asked = query.question.as_ref()?;
         let (time, answer) = self.answers.peek(&(query.ends.original.src, query.ends.backend()))?;
         let is_near = (query.opened - JUST_BEFORE..query.opened + JUST_AFTER).contains(time);
-        if is_near && (&answer.name, answer.kind) != (&asked.name, asked.kind) {
-            Some(answer.clone())
-        } else {
-            None
-        }
+        let is_other = (&answer.name, answer.kind) != (&asked.name, asked.kind);
+        (is_near && is_other).then(|| answer.clone())
     }
 
     /// The truncated answer that made a client try again with this exchange.

@@ -32,18 +32,13 @@ impl Losses {
 
     /// Returns the count, if it is now more than chance.
     pub(crate) fn lost(&mut self, peer: IpAddr, time: Time) -> Option<LossCount> {
-        let before = self
-            .0
-            .peek(&peer)
-            .filter(|it| time.since(it.last_loss) < FORGET_AFTER)
-            .copied()
-            .unwrap_or_default();
-        let count = LossCount {
-            lost: before.lost.saturating_add(1),
-            sent: before.sent.saturating_add(1),
-            last_loss: time,
-        };
-        self.0.insert(peer, count);
-        Some(count).filter(|count| count.lost >= MIN_LOST)
+        let count = self.0.get_or_insert_mut(peer, LossCount::default);
+        if time.since(count.last_loss) >= FORGET_AFTER {
+            *count = LossCount::default();
+        }
+        count.lost = count.lost.saturating_add(1);
+        count.sent = count.sent.saturating_add(1);
+        count.last_loss = time;
+        Some(*count).filter(|count| count.lost >= MIN_LOST)
     }
 }

@@ -69,10 +69,8 @@ pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBac
         let Some(&(usual, peer)) = medians.get(medians.len().saturating_sub(1) / 2) else {
             continue;
         };
-        for &(took, row) in medians
-            .iter()
-            .filter(|(took, _)| *took >= (usual * SLOW_FACTOR).max(usual + SLOW_MARGIN))
-        {
+        let limit = (usual * SLOW_FACTOR).max(usual + SLOW_MARGIN);
+        for &(took, row) in medians.iter().filter(|(took, _)| *took >= limit) {
             slow.push(SlowBackend {
                 service: facts.named(row.service),
                 backend: facts.named(row.backend),

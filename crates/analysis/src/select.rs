@@ -23,6 +23,7 @@ pub(crate) struct FollowedFlows {
     fragments: BoundedMap<(IpAddr, IpAddr, u32), (), 4096>,
 }
 
+#[derive(Default)]
 pub(crate) struct Selection {
     filter: Filter,
     takes_all: bool,
@@ -40,18 +41,14 @@ pub(crate) struct Selection {
 
 impl Selection {
     pub(crate) fn new(filter: &Filter) -> Self {
-        let (resolved_targets, link_names, carried) = Default::default();
-        let (takes_all, subjects) = (!filter.selects_flows(), filter.subjects());
-        let (filter, resolved) = (filter.clone(), vec![None; subjects.len()]);
+        let subjects = filter.subjects();
         Self {
-            filter,
-            takes_all,
+            filter: filter.clone(),
+            takes_all: !filter.selects_flows(),
+            resolved: vec![None; subjects.len()],
             subjects,
-            resolved_targets,
             is_outdated: true,
-            resolved,
-            link_names,
-            carried,
+            ..Self::default()
         }
     }
 
@@ -79,10 +76,8 @@ impl Selection {
         }
         self.resolved_targets.0.clear();
         for (target, resolved) in self.subjects.iter().zip(&mut self.resolved) {
-            let outcome = facts
-                .cluster
-                .select(target)
-                .map(|found| drop(self.resolved_targets.0.insert(target.clone(), found)));
+            let found = facts.cluster.select(target);
+            let outcome = found.map(|it| drop(self.resolved_targets.0.insert(target.clone(), it)));
             if *resolved != Some(Ok(())) {
                 *resolved = Some(outcome);
             }
@@ -278,24 +273,20 @@ pub(crate) fn check<'a>(
         return Ok(());
     };
     for (index, outcome) in first.resolved.iter().enumerate() {
-        match outcome {
-            _ if all.iter().any(|it| it.resolved[index] == Some(Ok(()))) => {}
-            _ if matches!(
-                first.subjects[index],
-                Target::Group(Group { members: Members::Labelled(_), .. })
-            ) =>
-            {
-                return Err(SelectionError::NoLabels);
-            }
-            Some(Err(Unresolved::NoPods { target })) => {
-                return Err(SelectionError::Unnamed(target.clone()));
-            }
-            Some(Err(Unresolved::Unknown { target, nearest })) if nearest.is_empty() => {
-                return Err(SelectionError::Unnamed(target.clone()));
-            }
-            Some(Err(why)) => return Err(SelectionError::Unresolved(why.clone())),
-            _ => {}
+        if all.iter().any(|it| it.resolved[index] == Some(Ok(()))) {
+            continue;
         }
+        if let Target::Group(Group { members: Members::Labelled(_), .. }) = first.subjects[index] {
+            return Err(SelectionError::NoLabels);
+        }
+        let Some(Err(why)) = outcome.clone() else { continue };
+        return Err(match why {
+            Unresolved::NoPods { target } => SelectionError::Unnamed(target),
+            Unresolved::Unknown { target, nearest } if nearest.is_empty() => {
+                SelectionError::Unnamed(target)
+            }
+            why => SelectionError::Unresolved(why),
+        });
     }
     let names: BTreeSet<_> = all.iter().flat_map(|it| &it.link_names).map(String::as_str).collect();
     if let Some(unknown) = first.filter.interfaces().find(|name| !names.contains(name.as_str())) {

@@ -48,11 +48,9 @@ impl TracedTargets<'_> {
                 let old = self.virtual_service(new.address)?;
                 (Changed::VirtualService(new.address), servers(old), servers(new))
             }
-            &Fact::VirtualServiceGone(address) => (
-                Changed::VirtualService(address),
-                servers(self.virtual_service(address)?),
-                Vec::new(),
-            ),
+            &Fact::VirtualServiceGone(at) => {
+                (Changed::VirtualService(at), servers(self.virtual_service(at)?), Vec::new())
+            }
             _ => return None,
         };
         for list in [&mut before, &mut after] {

@@ -54,10 +54,7 @@ impl DisplayFilter {
             self.packets.insert(packet, ());
             self.counts.packets += 1;
         }
-        if self.flows.get(&flow).is_none() {
-            self.flows.insert(flow, ());
-            self.counts.flows += 1;
-        }
+        self.counts.flows += u64::from(self.flows.put(flow, ()).is_none());
         Some(was_shown)
     }
 }

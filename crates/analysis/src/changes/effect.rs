@@ -26,12 +26,8 @@ pub(super) fn of(
     used: impl Iterator<Item = IpAddr>,
     facts: &Facts,
 ) -> Option<ChangeEffect> {
-    let warning = |change, subject, touches| ChangeEffect {
-        change,
-        subject,
-        touches,
-        severity: Some(Severity::Warning),
-    };
+    let severity = Some(Severity::Warning);
+    let warning = |change, subject, touches| ChangeEffect { change, subject, touches, severity };
     match fact {
         Fact::Address(own) => address_effect(own, false, facts),
         Fact::AddressGone(own) => address_effect(own, true, facts),
@@ -123,13 +119,9 @@ fn neighbour_effect(
     let is_behind = |to: &IpAddr| facts.route(RouteQuery::to(*to)).next_hop(*to) == address;
     let is_a_pod = facts.pod_networks(address).contains(address)
         && !facts.link_is(Some(link), LinkKind::is_tunnel);
+    let link = facts.link_name(link).into_owned();
     Some(ChangeEffect {
-        change: Change::Neighbour {
-            link: facts.link_name(link).into_owned(),
-            address,
-            before,
-            after,
-        },
+        change: Change::Neighbour { link, address, before, after },
         subject: Subject::Address(address),
         touches: used.filter(is_behind).collect(),
         severity: if is_a_pod { None } else { Some(Severity::Info) },
@@ -153,10 +145,6 @@ fn address_effect(own: &Address, is_gone: bool, facts: &Facts) -> Option<ChangeE
         true => (Change::AddressRemoved { address, link }, Severity::Warning),
         false => (Change::AddressAdded { address, link }, Severity::Info),
     };
-    Some(ChangeEffect {
-        change,
-        subject: Subject::Link(Some(own.link)),
-        touches: vec![address],
-        severity: Some(severity),
-    })
+    let subject = Subject::Link(Some(own.link));
+    Some(ChangeEffect { change, subject, touches: vec![address], severity: Some(severity) })
 }

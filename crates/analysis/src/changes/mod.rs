@@ -29,6 +29,7 @@ const MAX_ADDRESSES: usize = 4096;
 /// Changes to one thing beyond this many are announced each time that their number doubles.
 const ALWAYS_ANNOUNCED: u32 = 20;
 
+#[derive(Clone, Copy)]
 struct AddressUse {
     flow: FlowId,
     time: Time,
@@ -99,12 +100,9 @@ impl Changes {
         // A flow that expects no answer works when its packets get through.
         let works = flow.progress.answered || (flow.progress.open_exchanges == 0 && hop.arrived());
         for address in addresses(&flow.ends, hop.tunnel) {
-            let used = self.used.entry(address).or_insert(AddressUse {
-                flow: flow.id,
-                time: hop.time,
-                worked: false,
-            });
-            *used = AddressUse { flow: flow.id, time: hop.time, worked: used.worked || works };
+            let latest = AddressUse { flow: flow.id, time: hop.time, worked: works };
+            let used = self.used.entry(address).or_insert(latest);
+            *used = AddressUse { worked: used.worked || works, ..latest };
         }
     }
 
@@ -117,18 +115,11 @@ impl Changes {
         facts: &Facts,
     ) -> Option<Announcement> {
         let (address, after) = (hop.tuple.dst, hop.tunnel?.outer.dst);
-        packet
-            .hits
-            .iter()
-            .find(|hit| hit.is_egress() && facts.link_is(hit.at.link, LinkKind::is_external))?;
-        let before = self.remotes.peek(&address).copied();
-        self.remotes.insert(address, after);
+        let mut egresses = packet.hits.iter().filter(|hit| hit.is_egress());
+        egresses.find(|hit| facts.link_is(hit.at.link, LinkKind::is_external))?;
+        let before = self.remotes.put(address, after).filter(|it| *it != after)?;
         let effect = effect::ChangeEffect {
-            change: Change::TunnelRemote {
-                address,
-                before: before.filter(|it| *it != after)?,
-                after,
-            },
+            change: Change::TunnelRemote { address, before, after },
             subject: Subject::Address(address),
             touches: vec![address],
             // Traffic that is spread over several gateways looks the same.

@@ -3,6 +3,7 @@
 use std::{net::IpAddr, time::Duration};
 
 use tracer_model::{
+    cluster::Service,
     decision::Engine,
     facts::{Facts, RouteLookup, RouteQuery},
     finding::{IcmpReport, LastSeen, Outcome, Severity, Witness},
@@ -18,6 +19,7 @@ use crate::{
     diagnosis::Diagnosis,
     exchange::{Exchange, Harm, Symptoms},
     flow::{Disposition, Flow, FlowEnds, Hop, PacketDrop},
+    ids::NodeId,
 };
 
 pub(super) type Detector = fn(&Case) -> Option<Candidate>;
@@ -41,6 +43,21 @@ impl<'a> Case<'a> {
         self.exchange.witness()
     }
 
+    /// Whether that packet goes from the client to the server.
+    pub(crate) fn is_request(&self) -> bool {
+        self.packet().direction == Direction::Original
+    }
+
+    /// Whether the server has answered anything in the flow.
+    pub(crate) fn is_answered(&self) -> bool {
+        self.flow.progress.answered
+    }
+
+    /// The Kubernetes service that was called.
+    pub(crate) fn service(&self) -> Option<&'a Service> {
+        self.facts.service_at(self.ends().service())
+    }
+
     pub(crate) fn symptoms(&self) -> Option<&'a Symptoms> {
         self.exchange.symptoms.as_deref()
     }
@@ -53,7 +70,7 @@ impl<'a> Case<'a> {
 
     /// A drop by the node itself, while it forwards.
     pub(crate) fn node_drop(&self) -> Option<&'a PacketDrop> {
-        self.drop().filter(|drop| !drop.dropped.in_pod && !drop.at_receiver)
+        self.drop().filter(|drop| drop.is_by_node())
     }
 
     pub(crate) fn node_drop_by(&self, engine: Engine) -> Option<&'a PacketDrop> {
@@ -102,12 +119,10 @@ impl<'a> Case<'a> {
     /// The programs that had the packet after it was last seen, if it never left.
     pub(crate) fn last_programs(&self) -> Vec<BpfProgram> {
         let packet = self.packet();
-        match (&packet.disposition, packet.out_link) {
-            (Disposition::Inside, None) => {
-                self.facts.programs_at(packet.in_link, Hook::AFTER_INGRESS)
-            }
-            _ => Vec::new(),
-        }
+        let (Disposition::Inside, None) = (&packet.disposition, packet.out_link) else {
+            return Vec::new();
+        };
+        self.facts.programs_at(packet.in_link, Hook::AFTER_INGRESS)
     }
 
     /// [`Self::left_by`], if it was the node's routes that chose that interface.
@@ -126,7 +141,7 @@ impl<'a> Case<'a> {
     /// Whether a request went where its address leads and found nothing there, as opposed to being
     /// stopped on the way. Only then can the address itself be at fault.
     pub(crate) fn found_nobody(&self) -> bool {
-        if self.packet().direction == Direction::Reply
+        if !self.is_request()
             || self.receiver_is_alive()
             || self.unsent().is_some()
             || self.is_in_ovs()
@@ -154,10 +169,8 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// The packet's outermost tuple, which is the one that routes and rules see.
     pub(crate) fn wire(&self) -> Tuple {
-        let packet = self.packet();
-        packet.tunnel.map_or(packet.tuple, |tunnel| tunnel.outer)
+        self.packet().wire()
     }
 
     /// How the node routes the packet.
@@ -216,12 +229,23 @@ impl<'a> Case<'a> {
         Some(&self.flow.nat.as_ref()?.dnat.as_ref()?.trail)
     }
 
+    /// The rule that translated its source.
+    pub(crate) fn snat(&self) -> Option<Trail> {
+        Some(self.flow.nat.as_ref()?.snat.as_ref()?.trail.clone())
+    }
+
+    pub(crate) fn conclude(&self, candidate: Candidate, outcome: Outcome) -> Diagnosis {
+        self.exchange.conclude(self.diagnosis(candidate), outcome)
+    }
+
     /// The diagnosis is provisional until [`Exchange::conclude`] gives it an outcome.
     pub(crate) fn diagnosis(&self, candidate: Candidate) -> Diagnosis {
         Diagnosis {
             candidate,
             witness: self.witness(),
             remarks: Vec::new(),
+            node: NodeId::default(),
+            label: None,
             exchange: self.exchange.id,
             flow: self.flow.id,
             class: self.exchange.class(),

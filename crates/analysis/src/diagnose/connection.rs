@@ -22,7 +22,7 @@ pub(super) fn aborted(case: &Case) -> Option<Candidate> {
             Cause::IdleTimeout { pause, resetter: Some(resetter(case, usual_ttl)) }
         }
     };
-    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Receiver, Support::Observed))
 }
 
 /// A machine on the way sends its reset in the server's name, but from another distance.
@@ -45,7 +45,7 @@ pub(super) fn lost_after_pause(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::IdleTimeout { pause, resetter: None };
-    Some(Candidate { cause, stage: PathStage::Network, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Network, Support::Silence))
 }
 
 pub(super) fn query_ignored(case: &Case) -> Option<Candidate> {
@@ -53,9 +53,5 @@ pub(super) fn query_ignored(case: &Case) -> Option<Candidate> {
     if case.harm != Harm::Unanswered || case.drop().is_some() || !case.packet().arrived() {
         return None;
     }
-    Some(Candidate {
-        cause: Cause::DnsIgnored { answered },
-        stage: PathStage::Receiver,
-        support: Support::Silence,
-    })
+    Some(Candidate::new(Cause::DnsIgnored { answered }, PathStage::Receiver, Support::Silence))
 }

@@ -4,7 +4,7 @@ use tracer_model::{
     ct_invalid::CtInvalidKind,
     decision::Engine,
     finding::{Cause, Invalidity},
-    net::{Endpoint, Proto},
+    net::Proto,
     record::Tracking,
     rule::Basis,
 };
@@ -42,11 +42,7 @@ pub(super) fn invalid(case: &Case) -> Option<Candidate> {
     };
     let is_inferred = matches!(&rule, Some(rule) if rule.basis == Basis::Inferred);
     let cause = Cause::InvalidDropped { why, ct_invalid: packet.ct_invalid.clone(), rule };
-    Some(Candidate {
-        cause,
-        stage: PathStage::Conntrack,
-        support: Support::observed_if(!is_inferred),
-    })
+    Some(Candidate::new(cause, PathStage::Conntrack, Support::observed_if(!is_inferred)))
 }
 
 pub(super) fn full(case: &Case) -> Option<Candidate> {
@@ -63,11 +59,7 @@ pub(super) fn full(case: &Case) -> Option<Candidate> {
     }
     let cause =
         Cause::TableFull { count: facts.named_sysctl(COUNT), limit: facts.named_sysctl(LIMIT) };
-    Some(Candidate {
-        cause,
-        stage: PathStage::Conntrack,
-        support: Support::observed_if(was_seen_full),
-    })
+    Some(Candidate::new(cause, PathStage::Conntrack, Support::observed_if(was_seen_full)))
 }
 
 /// Another entry held the tuple that the packet's own entry wanted.
@@ -95,7 +87,7 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
     if !packet.clashed && (!may_have_clashed || (is_repeated && taken == Some(0))) {
         return None;
     }
-    let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
+    let snat = case.snat();
     let of_rule = snat.as_ref().and_then(|trail| trail.snat_ports);
     let ports = case.flow.snat_ports.or(of_rule).unwrap_or(DEFAULT_PORTS);
     let size = u32::from(ports.1.saturating_sub(ports.0)) + 1;
@@ -107,7 +99,7 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
         false => Cause::InsertRace { wanted, has_snat, snat },
     };
     let support = Support::observed_if(packet.clashed);
-    Some(Candidate { cause, stage: PathStage::SourceTranslation, support })
+    Some(Candidate::new(cause, PathStage::SourceTranslation, support))
 }
 
 /// The entry went away while the flow was still using it.
@@ -125,7 +117,7 @@ pub(super) fn expired(case: &Case) -> Option<Candidate> {
         _ => "net.netfilter.nf_conntrack_udp_timeout_stream",
     });
     let cause = Cause::EntryExpired { went_on_as: renewed.tuple, timeout };
-    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Conntrack, Support::Observed))
 }
 
 /// The entry sends the flow where today's rules would not, and nothing is there.
@@ -150,7 +142,7 @@ pub(super) fn stale(case: &Case) -> Option<Candidate> {
     if !(case.found_nobody() || (engine == Engine::Ipvs && is_unruled)) {
         return None;
     }
-    offered.retain(|backend: &Endpoint| *backend != ends.service());
+    offered.retain(|backend| *backend != ends.service());
     let cause = Cause::EntryStale { engine, offered };
-    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Conntrack, Support::Deduced))
 }

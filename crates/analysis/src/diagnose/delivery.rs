@@ -24,7 +24,7 @@ pub(super) fn duplicated(case: &Case) -> Option<Candidate> {
         copies: packet.copies,
         promiscuous_bridge: promiscuous.map(|bridge| bridge.name.clone()),
     };
-    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Egress, Support::Observed))
 }
 
 pub(super) fn dropped(case: &Case) -> Option<Candidate> {
@@ -37,7 +37,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
             (DropNote::Settings(sysctls.collect()), Support::DropOnly)
         }
     };
-    Some(Candidate { cause: Cause::KernelDrop(note), stage: PathStage::Receiver, support })
+    Some(Candidate::new(Cause::KernelDrop(note), PathStage::Receiver, support))
 }
 
 /// A frame with the wrong MAC address, or with one that its tunnel does not know.
@@ -75,14 +75,10 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
         let is_permanent = matches!(entry, Some(entry) if entry.is_permanent);
         return Some(DropNote::WrongMacForPod { sent_to: mac, link, is_permanent });
     }
-    let needs_entry = matches!(
-        facts.link(out_link)?.kind,
-        LinkKind::Vxlan { remote: None, is_external: false, .. }
-    );
-    if needs_entry && packet.tunnel.is_none() && facts.fdb_entry(out_link, mac).is_none() {
-        return Some(DropNote::NoForwardingEntry { mac, link });
-    }
-    None
+    let kind = &facts.link(out_link)?.kind;
+    let needs_entry = matches!(kind, LinkKind::Vxlan { remote: None, is_external: false, .. });
+    let lacks_entry = packet.tunnel.is_none() && facts.fdb_entry(out_link, mac).is_none();
+    (needs_entry && lacks_entry).then_some(DropNote::NoForwardingEntry { mac, link })
 }
 
 /// The sending pod's own neighbour entry, if that is where a wrong MAC address came from.

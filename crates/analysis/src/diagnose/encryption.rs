@@ -20,11 +20,7 @@ const HANDSHAKE_RETRY: Duration = Duration::from_secs(6);
 
 pub(super) fn ipsec(case: &Case) -> Option<Candidate> {
     let fault = case.node_drop_by(Engine::Ipsec)?.dropped.ipsec.as_deref()?;
-    Some(Candidate {
-        cause: Cause::Ipsec(fault.clone()),
-        stage: PathStage::Routing,
-        support: Support::Deduced,
-    })
+    Some(Candidate::new(Cause::Ipsec(fault.clone()), PathStage::Routing, Support::Deduced))
 }
 
 /// The WireGuard device that the packet was sent on, and the peer that it chose.
@@ -51,13 +47,12 @@ pub(super) fn wireguard(case: &Case) -> Option<Candidate> {
         }
         _ => return None,
     };
-    let (stage, support) = if was_dropped {
-        (PathStage::Egress, Support::Observed)
-    } else {
-        (PathStage::Network, Support::Silence)
+    let (stage, support) = match was_dropped {
+        true => (PathStage::Egress, Support::Observed),
+        false => (PathStage::Network, Support::Silence),
     };
     let cause = Cause::WireGuard { link: case.facts.named_link(link), way: route.clone(), fault };
-    Some(Candidate { cause, stage, support })
+    Some(Candidate::new(cause, stage, support))
 }
 
 /// The packet went into an encrypted tunnel, and the node drops what that tunnel sends or gets.
@@ -67,7 +62,7 @@ pub(super) fn tunnel_packet_dropped(case: &Case) -> Option<Candidate> {
     let slack = if lacks_session(case) { HANDSHAKE_RETRY } else { Duration::ZERO };
     let drop = case.facts.tunnel_drop(peer).filter(|it| it.time + slack >= case.exchange.opened)?;
     let cause = Cause::TunnelPacketDropped { kind, drop: drop.clone() };
-    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Egress, Support::Deduced))
 }
 
 fn encrypted_to(case: &Case) -> Option<(TunnelKind, IpAddr)> {

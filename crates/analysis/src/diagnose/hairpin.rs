@@ -1,6 +1,6 @@
 //! A pod that reaches itself through its service.
 
-use tracer_model::{decision::Engine, finding::Cause, net::Direction};
+use tracer_model::{decision::Engine, finding::Cause};
 
 use super::case::Case;
 use crate::candidate::{Candidate, PathStage, Support};
@@ -9,20 +9,18 @@ fn calls_itself(case: &Case) -> bool {
     let ends = case.ends();
     ends.has_dnat()
         && ends.translated.dst == ends.original.src
-        && case.packet().direction == Direction::Original
+        && case.is_request()
         && !case.facts.is_local(ends.original.src)
 }
 
 pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
-    if !case.facts.is_exit(packet.out_link?)
-        || !calls_itself(case)
-        || packet.tuple.src != packet.tuple.dst
-    {
+    let has_left = case.facts.is_exit(packet.out_link?);
+    if !has_left || !calls_itself(case) || packet.tuple.src != packet.tuple.dst {
         return None;
     }
     let cause = Cause::HairpinNotMasqueraded;
-    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::SourceTranslation, Support::Observed))
 }
 
 /// The port that the packet came in by does not let it out again. On a promiscuous bridge a copy goes up
@@ -41,5 +39,5 @@ pub(super) fn blocked(case: &Case) -> Option<Candidate> {
         port: facts.named_link(port.index),
         promiscuous: bridge.promiscuous,
     };
-    Some(Candidate { cause, stage: PathStage::Ingress, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Ingress, Support::Observed))
 }

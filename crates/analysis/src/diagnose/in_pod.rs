@@ -6,7 +6,7 @@ use tracer_model::{
     decision::Engine,
     facts::RouteLookup,
     finding::Cause,
-    net::{Direction, IfIndex},
+    net::IfIndex,
     record::{CallState, Namespace, PodSide},
 };
 
@@ -19,9 +19,7 @@ use crate::{
 /// A rule in a pod sent a call to a port of that pod on which nothing listens.
 pub(super) fn redirected(case: &Case) -> Option<Candidate> {
     let (facts, packet) = (case.facts, case.packet());
-    if packet.direction == Direction::Reply
-        || !matches!(case.harm, Harm::Refused | Harm::Undelivered)
-    {
+    if !case.is_request() || !matches!(case.harm, Harm::Refused | Harm::Undelivered) {
         return None;
     }
     let (pod, side, stage) = match case.unsent() {
@@ -42,10 +40,8 @@ pub(super) fn redirected(case: &Case) -> Option<Candidate> {
         None => {
             let to = redirect.filter(|it| it.is_certain || side == PodSide::Outbound)?.target();
             let is_in_pod = facts.within(namespace)?.is_local(to.address);
-            (
-                Some(to).filter(|to| is_in_pod && facts.lacks_listener(namespace, *to))?,
-                Support::Deduced,
-            )
+            let is_closed = is_in_pod && facts.lacks_listener(namespace, to);
+            (is_closed.then_some(to)?, Support::Deduced)
         }
     };
     let cause = Cause::PodRedirect {
@@ -55,7 +51,7 @@ pub(super) fn redirected(case: &Case) -> Option<Candidate> {
         rule: redirect.map(|redirect| redirect.rule.clone()),
         listeners: facts.listeners(namespace).map(<[_]>::to_vec),
     };
-    Some(Candidate { cause, stage, support })
+    Some(Candidate::new(cause, stage, support))
 }
 
 /// The pod's route to an address, unless it is by the interface to the node or is not known.
@@ -97,24 +93,19 @@ pub(super) fn request_route(case: &Case) -> Option<Candidate> {
     let (facts, packet, state) = (case.facts, case.packet(), case.unsent()?);
     let (pod, to) = (packet.in_link?, packet.tuple.dst);
     let lookup = stray_route(case, pod, packet.tuple.src, to)?;
-    let is_for_cluster =
-        facts.service_at(case.ends().service()).is_some() || facts.may_be_in_cluster(to);
+    let is_for_cluster = case.service().is_some() || facts.may_be_in_cluster(to);
     let support = match state {
         CallState::NoRoute => Support::Observed,
         CallState::Unanswered | CallState::Refused if is_for_cluster => Support::Deduced,
         _ => return None,
     };
-    let is_redirected = facts
-        .redirect(Namespace::Pod(pod), PodSide::Outbound, packet.tuple.destination())
-        .is_some();
-    if is_redirected && state != CallState::NoRoute {
+    let redirect =
+        facts.redirect(Namespace::Pod(pod), PodSide::Outbound, packet.tuple.destination());
+    if redirect.is_some() && state != CallState::NoRoute {
         return None;
     }
-    Some(Candidate {
-        cause: route_cause(case, pod, to, lookup, false)?,
-        stage: PathStage::SendingPod,
-        support,
-    })
+    let cause = route_cause(case, pod, to, lookup, false)?;
+    Some(Candidate::new(cause, PathStage::SendingPod, support))
 }
 
 /// A request reached its pod, whose route back to the client is not by the interface that the request came in on.
@@ -122,18 +113,14 @@ pub(super) fn reply_route(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let is_lost =
         matches!(case.harm, Harm::Unanswered | Harm::Undelivered) && !case.receiver_is_alive();
-    if packet.direction == Direction::Reply || !is_lost {
+    if !case.is_request() || !is_lost {
         return None;
     }
     let (pod, client) = (case.server()?.pod()?, packet.tuple.src);
     let lookup = stray_route(case, pod, packet.tuple.dst, client)?;
     let is_filtered = match case.drop() {
-        Some(drop)
-            if drop.dropped.reason_is(&["IP_RPFILTER"])
-                || drop.dropped.freed_in(&["ip_rcv_finish"]) =>
-        {
-            true
-        }
+        Some(drop) if drop.dropped.reason_is(&["IP_RPFILTER"]) => true,
+        Some(drop) if drop.dropped.freed_in(&["ip_rcv_finish"]) => true,
         // TCP drops a SYN for which it finds no route back, and gives no reason.
         Some(drop) if drop.decision.engine != Engine::Socket => return None,
         Some(drop) if drop.dropped.reason.is_some() && !lookup.refuses() => return None,
@@ -141,9 +128,6 @@ pub(super) fn reply_route(case: &Case) -> Option<Candidate> {
     };
     // A rule may mark the reply and so give it another route, which cannot be known from here.
     let support = if is_filtered || lookup.refuses() { Support::Deduced } else { Support::Silence };
-    Some(Candidate {
-        cause: route_cause(case, pod, client, lookup, is_filtered)?,
-        stage: PathStage::ReceivingPod,
-        support,
-    })
+    let cause = route_cause(case, pod, client, lookup, is_filtered)?;
+    Some(Candidate::new(cause, PathStage::ReceivingPod, support))
 }

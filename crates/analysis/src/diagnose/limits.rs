@@ -16,35 +16,21 @@ use crate::{
 pub(crate) fn rate_limited(case: &Case) -> Option<Candidate> {
     // A retransmission that got into the queue does not undo the drop that made it necessary.
     let dropped = case.symptoms().and_then(|symptoms| symptoms.drop.as_ref());
-    let (limiter, support) =
-        match (dropped.and_then(|packet| dropper(case, packet)), case.exchange.queue.as_deref()) {
-            (Some(limiter), _) if case.harm == Harm::Degraded || case.drop().is_some() => {
-                (limiter, Support::Observed)
-            }
-            (_, Some(queue)) if case.harm == Harm::Degraded && dropped.is_none() => {
-                (queue, Support::Deduced)
-            }
-            (_, Some(queue))
-                if case.harm == Harm::Unanswered
-                    && case.drop().is_none()
-                    && queue.delay() >= CUT_SHORT_WAIT / 4 =>
-            {
-                (queue, Support::Silence)
-            }
-            _ => return None,
-        };
+    let queue = case.exchange.queue.as_deref();
+    let (is_degraded, has_drop) = (case.harm == Harm::Degraded, case.drop().is_some());
+    let is_silent = case.harm == Harm::Unanswered && !has_drop;
+    let (limiter, support) = match (dropped.and_then(|packet| dropper(case, packet)), queue) {
+        (Some(limiter), _) if is_degraded || has_drop => (limiter, Support::Observed),
+        (_, Some(queue)) if is_degraded && dropped.is_none() => (queue, Support::Deduced),
+        (_, Some(it)) if is_silent && it.delay() >= CUT_SHORT_WAIT / 4 => (it, Support::Silence),
+        _ => return None,
+    };
     let cause = Cause::RateLimited {
-        limiter: case
-            .exchange
-            .queue
-            .as_deref()
-            .filter(|it| it.queue_link == limiter.queue_link)
-            .unwrap_or(limiter)
-            .clone(),
+        limiter: queue.filter(|it| it.queue_link == limiter.queue_link).unwrap_or(limiter).clone(),
         link: case.facts.named_link(limiter.link),
         queue_link: case.facts.link_name(limiter.queue_link).into_owned(),
     };
-    Some(Candidate { cause, stage: PathStage::Egress, support })
+    Some(Candidate::new(cause, PathStage::Egress, support))
 }
 
 /// The limiter that dropped a packet.

@@ -28,16 +28,12 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
     let told = case.icmp().map(|icmp| (icmp.from, icmp.error.meaning));
     let (bottleneck, support) = if let Some(link) = suspect.and_then(|drop| narrow_link(case, drop))
     {
-        (
-            Bottleneck::Link { link: case.facts.named_link(link.index), mtu: link.mtu },
-            Support::Observed,
-        )
+        let (link, mtu) = (case.facts.named_link(link.index), link.mtu);
+        (Bottleneck::Link { link, mtu }, Support::Observed)
     } else if let Some((from, IcmpMeaning::TooBig { mtu })) = told {
         let is_here = case.facts.is_local(from);
-        (
-            if is_here { Bottleneck::Path { mtu } } else { Bottleneck::Remote { from, mtu } },
-            Support::Observed,
-        )
+        let at = if is_here { Bottleneck::Path { mtu } } else { Bottleneck::Remote { from, mtu } };
+        (at, Support::Observed)
     } else if let Some(drop) = suspect
         && wire_length(case) >= SMALLEST_MTU
         && drop.dropped.freed_in(FAR_END_FUNCTIONS)
@@ -49,7 +45,7 @@ pub(super) fn exceeded(case: &Case) -> Option<Candidate> {
     } else {
         return None;
     };
-    Some(Candidate { cause: Cause::TooBig(bottleneck), stage: PathStage::Egress, support })
+    Some(Candidate::new(Cause::TooBig(bottleneck), PathStage::Egress, support))
 }
 
 /// Of the interfaces that the packet was on its way out of, one that it does not fit.
@@ -71,11 +67,8 @@ fn narrow_pod(case: &Case, drop: &PacketDrop) -> Option<Bottleneck> {
     let pod = case.facts.pod(drop.link?)?;
     let link =
         pod.facts.link(pod.pod_netns.own_link?).filter(|link| link.mtu < wire_length(case))?;
-    Some(Bottleneck::InPod {
-        pod: case.facts.named_link(drop.link?),
-        link: link.name.clone(),
-        mtu: link.mtu,
-    })
+    let pod = case.facts.named_link(drop.link?);
+    Some(Bottleneck::InPod { pod, link: link.name.clone(), mtu: link.mtu })
 }
 
 fn longest_acknowledged(case: &Case) -> u32 {
@@ -85,7 +78,7 @@ fn longest_acknowledged(case: &Case) -> u32 {
 /// Whether the packet is TCP data of a size that some path may not carry, and that this one has not carried yet.
 pub(super) fn is_first_full_size(case: &Case) -> bool {
     matches!(case.exchange.request, RequestKind::Data { .. })
-        && case.flow.progress.answered
+        && case.is_answered()
         && wire_length(case) >= SMALLEST_MTU
         && case.packet().length > longest_acknowledged(case)
 }
@@ -113,5 +106,5 @@ pub(super) fn black_hole(case: &Case) -> Option<Candidate> {
         }
         _ => return None,
     };
-    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Egress, Support::Silence))
 }

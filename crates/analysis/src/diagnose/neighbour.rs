@@ -21,40 +21,33 @@ use crate::{
 
 pub(super) fn failed(case: &Case) -> Option<Candidate> {
     if let Some(drop) = case.drop() {
-        return if drop.decision.engine == Engine::Neighbour {
-            Some(dropped(case, drop))
-        } else {
-            gone_from_bridge(case)
-        };
+        let has_given_up = drop.decision.engine == Engine::Neighbour;
+        return if has_given_up { Some(dropped(case, drop)) } else { gone_from_bridge(case) };
     }
     if case.unsent().is_some() {
         return waited_for_in_pod(case);
     }
     let (address, place, stage) = match case.remote_icmp() {
-        Some((from, IcmpMeaning::HostUnreachable)) => (
-            case.unreached(),
-            NeighbourPlace::Remote(case.facts.named_node(from)),
-            PathStage::Network,
-        ),
+        Some((from, IcmpMeaning::HostUnreachable)) => {
+            let place = NeighbourPlace::Remote(case.facts.named_node(from));
+            (case.unreached(), place, PathStage::Network)
+        }
         _ => {
             let (link, address) = waited_for(case)?;
             (address, NeighbourPlace::Link(case.named_link(Some(link))), PathStage::Egress)
         }
     };
     let cause = Cause::NeighbourSilent { address, place, role: role(case, address, None) };
-    Some(Candidate { cause, stage, support: Support::Deduced })
+    Some(Candidate::new(cause, stage, Support::Deduced))
 }
 
 /// A neighbour entry outlives its pod by some seconds. Until it fails, frames go to a MAC address that no port has.
 fn gone_from_bridge(case: &Case) -> Option<Candidate> {
     let frame = case.unclaimed_frame().filter(|frame| frame.owner == AddressOwner::Nobody)?;
     let (address, bridge) = (case.wire().dst, frame.bridge.index);
-    let cause = Cause::NeighbourSilent {
-        address,
-        place: NeighbourPlace::Bridge(frame.bridge.name.clone()),
-        role: role(case, address, Some(bridge)),
-    };
-    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Deduced })
+    let place = NeighbourPlace::Bridge(frame.bridge.name.clone());
+    let cause = Cause::NeighbourSilent { address, place, role: role(case, address, Some(bridge)) };
+    Some(Candidate::new(cause, PathStage::Egress, Support::Deduced))
 }
 
 /// The kernel gave up on the next hop, and dropped what had waited for it.
@@ -72,12 +65,10 @@ fn dropped(case: &Case, drop: &PacketDrop) -> Candidate {
         let address = case.route().next_hop(to);
         let place =
             NeighbourPlace::Link(case.named_link(out_link.map(|it| case.facts.routed_link(it))));
-        (
-            Cause::NeighbourSilent { address, place, role: role(case, address, out_link) },
-            PathStage::Egress,
-        )
+        let role = role(case, address, out_link);
+        (Cause::NeighbourSilent { address, place, role }, PathStage::Egress)
     };
-    Candidate { cause, stage, support: Support::Observed }
+    Candidate::new(cause, stage, Support::Observed)
 }
 
 fn role(case: &Case, neighbour: IpAddr, asked_on: Option<IfIndex>) -> NeighbourRole {
@@ -114,7 +105,7 @@ fn gateway(case: &Case, pod_link: Option<IfIndex>) -> Option<Cause> {
 /// node is on its way to one of the service's endpoints.
 fn destinations(case: &Case) -> Vec<IpAddr> {
     let (ends, direction) = (case.ends(), case.packet().direction);
-    match case.facts.service_at(ends.service()) {
+    match case.service() {
         Some(service) if direction == Direction::Original && !ends.has_dnat() => {
             service.endpoints.iter().filter(|it| it.ready).map(|it| it.address).collect()
         }
@@ -136,9 +127,7 @@ fn waited_for(case: &Case) -> Option<(IfIndex, IpAddr)> {
         let Some((link, hop)) = next_hop(facts, to) else { continue };
         let underlay = facts.remote_for(link, hop).and_then(|remote| next_hop(facts, remote));
         for (link, hop) in [(link, hop)].into_iter().chain(underlay) {
-            if let Some(NeighbourState::Resolving | NeighbourState::Failed) =
-                facts.neighbour(link, hop)
-            {
+            if is_unresolved(facts, link, hop) {
                 return Some((link, hop));
             }
         }
@@ -151,17 +140,20 @@ fn waited_for_in_pod(case: &Case) -> Option<Candidate> {
     let pod = case.packet().in_link.filter(|_| case.harm == Harm::Unanswered)?;
     let inside = case.facts.within(Namespace::Pod(pod))?;
     let (link, address) = next_hop(inside, case.wire().dst)?;
-    let (NeighbourState::Resolving | NeighbourState::Failed) = inside.neighbour(link, address)?
-    else {
+    if !is_unresolved(inside, link, address) {
         return None;
-    };
+    }
     let place = NeighbourPlace::Pod(case.named_link(Some(pod)));
     let is_gateway =
         address != case.wire().dst && Some(link) == case.facts.pod(pod)?.pod_netns.own_link;
     let gateway = if is_gateway { gateway(case, Some(pod)) } else { None };
     let cause =
         gateway.unwrap_or(Cause::NeighbourSilent { address, place, role: NeighbourRole::Other });
-    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::SendingPod, Support::Deduced))
+}
+
+fn is_unresolved(facts: &Facts, link: IfIndex, hop: IpAddr) -> bool {
+    matches!(facts.neighbour(link, hop), Some(NeighbourState::Resolving | NeighbourState::Failed))
 }
 
 fn next_hop(facts: &Facts, to: IpAddr) -> Option<(IfIndex, IpAddr)> {

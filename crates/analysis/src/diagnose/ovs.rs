@@ -18,26 +18,19 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         }
         None => return None,
     };
-    Some(Candidate { cause, stage: PathStage::Ingress, support })
+    Some(Candidate::new(cause, PathStage::Ingress, support))
 }
 
 pub(super) fn upcall_lost(case: &Case) -> Option<Candidate> {
     let state = case.facts.ovs();
     let is_down =
         matches!(state.map(|it| it.daemon), Some(OvsDaemon::NotRunning | OvsDaemon::Hung));
+    let has_waited = case.packet().was_upcalled && is_down;
     let support = match case.node_drop() {
         Some(drop) if drop.dropped.is_lost_upcall() => Support::Observed,
-        Some(drop) if drop.dropped.is_anonymous() && case.packet().was_upcalled && is_down => {
-            Support::Deduced
-        }
-        None if case.is_in_ovs()
-            && case.packet().was_upcalled
-            && is_down
-            && case.harm == Harm::Unanswered =>
-        {
-            Support::Deduced
-        }
+        Some(drop) if has_waited && drop.dropped.is_anonymous() => Support::Deduced,
+        None if has_waited && case.is_in_ovs() && case.harm == Harm::Unanswered => Support::Deduced,
         _ => return None,
     };
-    Some(Candidate { cause: Cause::UpcallLost(state), stage: PathStage::Ingress, support })
+    Some(Candidate::new(Cause::UpcallLost(state), PathStage::Ingress, support))
 }

@@ -32,10 +32,10 @@ fn stray_reply(case: &Case) -> Option<Candidate> {
     let reply = case.symptoms()?.stray.as_ref()?.tuple;
     let cause = Cause::ReplyNotTranslated {
         reply,
-        bypass: Bypass::Unknown { has_worked: case.flow.progress.answered },
+        bypass: Bypass::Unknown { has_worked: case.is_answered() },
         client_reset: case.flow.progress.closed,
     };
-    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Translation, Support::Observed))
 }
 
 /// A service with no endpoints refuses just as a closed port does, but then the request goes no further than the node.
@@ -59,5 +59,5 @@ fn no_reply(case: &Case) -> Option<Candidate> {
         hint: Some(SilenceHint::PacketsOnly),
         answers_others: case.receiver_is_alive(),
     };
-    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen })
+    Some(Candidate::new(cause, PathStage::Receiver, Support::LastSeen))
 }

@@ -16,11 +16,7 @@ fn pod_sent_to_uplink(case: &Case) -> Option<IpAddr> {
     let (facts, packet) = (case.facts, case.packet());
     let to = packet.tuple.dst;
     let is_bare = facts.is_uplink(case.routed_out_by()?) && packet.tunnel.is_none();
-    if is_bare && facts.pod_networks(to).contains(to) && !case.receiver_is_alive() {
-        Some(to)
-    } else {
-        None
-    }
+    (is_bare && facts.pod_networks(to).contains(to) && !case.receiver_is_alive()).then_some(to)
 }
 
 /// An ip rule, such as a VPN's, overrode the CNI's route.
@@ -37,7 +33,7 @@ pub(super) fn diverted(case: &Case) -> Option<Candidate> {
         bypassed: case.facts.named_route(own),
         pods: own.to,
     };
-    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Routing, Support::Silence))
 }
 
 /// A packet for a pod took the default route, on a node that has routes of its own to other nodes' pods.
@@ -60,7 +56,7 @@ pub(super) fn missing(case: &Case) -> Option<Candidate> {
         (None, None) => return None,
     };
     let cause = Cause::PodRouteMissing { taken: case.named_route(), expected };
-    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Routing, Support::Silence))
 }
 
 /// An interface that goes down loses its IPv6 addresses, and with them what shows it to be the pods' tunnel.

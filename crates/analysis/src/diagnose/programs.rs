@@ -23,17 +23,14 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
     };
     let is_leaving = Hook::AFTER_EGRESS.contains(&by_programs.programs.first()?.hook);
     let cause = Cause::BpfDrop { link: case.facts.named_link(drop.link?), drop: by_programs };
-    Some(Candidate {
-        cause,
-        stage: if is_leaving { PathStage::Egress } else { PathStage::Ingress },
-        support,
-    })
+    let stage = if is_leaving { PathStage::Egress } else { PathStage::Ingress };
+    Some(Candidate::new(cause, stage, support))
 }
 
 pub(super) fn call_denied(case: &Case) -> Option<Candidate> {
     let CallState::Denied(error) = case.unsent()? else { return None };
     let cause = Cause::CallDenied { programs: case.flow.hook.as_ref()?.programs.clone(), error };
-    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::SendingPod, Support::Observed))
 }
 
 /// A program that finds no backend refuses the call, drops its packet, or passes that on as it is.
@@ -41,7 +38,7 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
     let (facts, called) = (case.facts, case.ends().service());
     let mapped = facts.mapped_service(called)?;
     let MapEntry::Backends(backends) = &mapped.entry else { return None };
-    if case.ends().has_dnat() || case.flow.progress.answered {
+    if case.ends().has_dnat() || case.is_answered() {
         return None;
     }
     let flagged =
@@ -72,7 +69,7 @@ pub(super) fn no_backend(case: &Case) -> Option<Candidate> {
         local_policy,
     };
     // The agent writes the map before any call is made, so it comes before whatever a program does for it.
-    Some(Candidate { cause, stage: PathStage::Agent, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Agent, Support::Deduced))
 }
 
 /// Both take a call from a pod of this node, or from the node itself, for internal. Calico also takes one from any

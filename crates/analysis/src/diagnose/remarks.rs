@@ -15,15 +15,14 @@ pub(super) fn of(case: &Case, candidate: &Candidate) -> Vec<Remark> {
     let names_the_route =
         matches!(candidate.cause, Cause::PodRouteDiverted { .. } | Cause::RuleShadowed { .. });
     if !candidate.support.is_seen() && !names_the_route {
-        remarks
-            .extend(route_choice(case).map(|route_choice| Remark::Route(Box::new(route_choice))));
+        remarks.extend(route_choice(case).map(|choice| Remark::Route(Box::new(choice))));
     }
     if case.found_nobody() && !matches!(candidate.cause, Cause::EntryStale { .. }) {
         let shadowed = case.flow.nat.as_ref().and_then(|nat| nat.shadowed.clone());
         remarks.extend(shadowed.map(|shadowed| Remark::Shadowed(Box::new(shadowed))));
     }
     remarks.extend(other_tunnel_end(case));
-    if !matches!(candidate.cause, Cause::NoEndpoints { .. }) && !case.flow.progress.answered {
+    if !matches!(candidate.cause, Cause::NoEndpoints { .. }) && !case.is_answered() {
         remarks.extend(service_map(case));
     }
     if !candidate.support.is_seen() {
@@ -55,7 +54,7 @@ fn is_no_pod(case: &Case, backend: Endpoint) -> bool {
     {
         return false;
     }
-    if let Some(service) = facts.service_at(case.ends().service()) {
+    if let Some(service) = case.service() {
         return !service.endpoints.iter().any(|endpoint| endpoint.address == address);
     }
     let route_to = |address| {
@@ -119,11 +118,7 @@ fn route_choice(case: &Case) -> Option<RouteChoice> {
         .neighbour_entry(link, taken.next_hop(to))
         .filter(|entry| entry.is_permanent && !is_agents);
     let route_choice = RouteChoice {
-        route: if taken.rule.is_some() || shadowed.is_some() {
-            Some(facts.named_lookup(taken))
-        } else {
-            None
-        },
+        route: (taken.rule.is_some() || shadowed.is_some()).then(|| facts.named_lookup(taken)),
         mark: taken.rule.and_then(|rule| rule.mark).map(|_| case.packet().mark),
         shadowed: shadowed.map(|lookup| facts.named_lookup(lookup)),
         neighbour: entry.and_then(|entry| facts.named_neighbour(entry)),

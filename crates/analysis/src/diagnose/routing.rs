@@ -46,7 +46,7 @@ pub(super) fn forwarding(case: &Case) -> Option<Candidate> {
     }
     let cause =
         Cause::ForwardingOff(facts.named_sysctl(if is_off(global) { global } else { &own }));
-    Some(Candidate { cause, stage: PathStage::Forwarding, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Forwarding, Support::Observed))
 }
 
 pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
@@ -61,7 +61,7 @@ pub(super) fn ttl_expired(case: &Case) -> Option<Candidate> {
         _ => return None,
     };
     let cause = Cause::TtlExpired { at, to: case.unreached(), route: case.named_route() };
-    Some(Candidate { cause, stage, support: Support::Observed })
+    Some(Candidate::new(cause, stage, Support::Observed))
 }
 
 pub(super) fn no_route(case: &Case) -> Option<Candidate> {
@@ -71,7 +71,7 @@ pub(super) fn no_route(case: &Case) -> Option<Candidate> {
     if let Some((from, IcmpMeaning::NetworkUnreachable)) = case.remote_icmp() {
         let cause =
             Cause::RemoteUnroutable { from, to: case.unreached(), route: case.named_route() };
-        return Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced });
+        return Some(Candidate::new(cause, PathStage::Network, Support::Deduced));
     }
     let to = unroutable_server(case, routing_drop(case)?).unwrap_or(case.wire().dst);
     unroutable(case, to).or_else(|| tunnel_unroutable(case))
@@ -95,11 +95,7 @@ fn unroutable(case: &Case, to: IpAddr) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::Unroutable { to, kind, route: case.facts.named_lookup(lookup) };
-    Some(Candidate {
-        cause,
-        stage: PathStage::Routing,
-        support: Support::observed_if(to == case.wire().dst),
-    })
+    Some(Candidate::new(cause, PathStage::Routing, Support::observed_if(to == case.wire().dst)))
 }
 
 /// A tunnel's device drops a packet before it wraps it, if the outer packet would have no route.
@@ -123,7 +119,7 @@ fn tunnel_unroutable(case: &Case) -> Option<Candidate> {
             Cause::TunnelRemoteUnroutable { tunnel, remote, route: facts.named_lookup(underlay) }
         }
     };
-    Some(Candidate { cause, stage: PathStage::Egress, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Egress, Support::Observed))
 }
 
 /// What the node sends is routed again after DNAT, inside netfilter, which drops it if that fails.
@@ -138,7 +134,7 @@ pub(super) fn own_packet(case: &Case) -> Option<Candidate> {
     }
     if wire.src.is_loopback() && wire.src.is_ipv4() && facts.number(LOCALNET) == Some(0) {
         let cause = Cause::LocalhostSource(facts.named_sysctl(LOCALNET));
-        return Some(Candidate { cause, stage: PathStage::Routing, support: Support::Deduced });
+        return Some(Candidate::new(cause, PathStage::Routing, Support::Deduced));
     }
     unroutable(case, wire.dst)
 }
@@ -167,11 +163,7 @@ pub(super) fn reverse_path(case: &Case) -> Option<Candidate> {
         own: facts.named_sysctl(&own),
         all: facts.named_sysctl(&all),
     };
-    Some(Candidate {
-        cause,
-        stage: PathStage::ReversePath,
-        support: Support::observed_if(is_named),
-    })
+    Some(Candidate::new(cause, PathStage::ReversePath, Support::observed_if(is_named)))
 }
 
 /// Two ip rules select the very same packets and send them by different routes, so one is not meant.
@@ -197,5 +189,5 @@ pub(super) fn shadowed_rule(case: &Case) -> Option<Candidate> {
         taken: facts.named_lookup(taken),
         shadowed: facts.named_lookup(next),
     };
-    Some(Candidate { cause, stage: PathStage::Routing, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Routing, Support::Silence))
 }

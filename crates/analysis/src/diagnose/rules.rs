@@ -40,7 +40,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         None if drop.dropped.in_pod => (Cause::UnreadRule, Support::Observed),
         None => (Cause::UnreadRule, Support::DropOnly),
     };
-    Some(Candidate { cause, stage, support })
+    Some(Candidate::new(cause, stage, support))
 }
 
 /// An ICMP error that only a firewall sends.
@@ -57,5 +57,5 @@ pub(super) fn rejected_elsewhere(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::RemoteFirewall(case.facts.named_node(from));
-    Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Network, Support::Deduced))
 }

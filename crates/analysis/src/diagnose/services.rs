@@ -8,7 +8,7 @@ use tracer_model::{
     facts::{Facts, RouteQuery},
     finding::{Cause, Code, EmptyService},
     packet::IcmpMeaning,
-    record::{LinkKind, Tracking, TrafficPolicy},
+    record::{LinkKind, Tracking, TrafficPolicy, VirtualService},
     rule::{Basis, Explanation},
 };
 
@@ -23,41 +23,26 @@ fn no_endpoints_rule(case: &Case) -> Option<Arc<Explanation>> {
 
 pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
     let (facts, called) = (case.facts, case.ends().service());
+    let has_servers = |it: &VirtualService| it.servers.iter().any(|server| server.weight > 0);
     let (service, shown_by, support) = if let Some(rule) = no_endpoints_rule(case) {
         let service = rule.trail.no_endpoints.as_ref()?.service.clone();
         let support = Support::observed_if(rule.basis == Basis::Observed);
         (service, EmptyService::Rule(rule), support)
     } else if let Some(virtual_service) = facts.virtual_service(called) {
-        if case.ends().has_dnat()
-            || case.unsent().is_some()
-            || virtual_service.servers.iter().any(|server| server.weight > 0)
-        {
+        if case.ends().has_dnat() || case.unsent().is_some() || has_servers(virtual_service) {
             return None;
         }
-        (
-            facts.named(called).to_string(),
-            EmptyService::Ipvs(virtual_service.clone()),
-            Support::Observed,
-        )
+        let shown_by = EmptyService::Ipvs(virtual_service.clone());
+        (facts.named(called).to_string(), shown_by, Support::Observed)
     } else {
-        (
-            refused_for_lack_of_endpoints(case)?.name.to_string(),
-            EmptyService::Refusal,
-            Support::Deduced,
-        )
+        let service = refused_for_lack_of_endpoints(case)?;
+        (service.name.to_string(), EmptyService::Refusal, Support::Deduced)
     };
     let endpoints = facts.service_at(called).map(|it| it.endpoints.clone()).unwrap_or_default();
-    let shadows = facts
-        .virtual_service(called)
-        .filter(|it| it.servers.iter().any(|server| server.weight > 0));
-    let cause = Cause::NoEndpoints {
-        service,
-        shown_by,
-        endpoints,
-        shadows: shadows.cloned(),
-        local_policy: local_policy(case),
-    };
-    Some(Candidate { cause, stage: PathStage::Translation, support })
+    let shadows = facts.virtual_service(called).filter(|it| has_servers(it)).cloned();
+    let local_policy = local_policy(case);
+    let cause = Cause::NoEndpoints { service, shown_by, endpoints, shadows, local_policy };
+    Some(Candidate::new(cause, PathStage::Translation, support))
 }
 
 /// An eBPF dataplane answers in the service's name that the port is unreachable. Where its map cannot be read, the
@@ -110,10 +95,10 @@ fn is_on_this_node(endpoint: &ServiceEndpoint, facts: &Facts) -> bool {
 
 /// The service that was called, if nothing translated the call and nothing has answered it.
 fn untranslated<'a>(case: &Case<'a>) -> Option<&'a Service> {
-    if case.ends().has_dnat() || case.flow.progress.answered || case.unsent().is_some() {
+    if case.ends().has_dnat() || case.is_answered() || case.unsent().is_some() {
         return None;
     }
-    case.facts.service_at(case.ends().service())
+    case.service()
 }
 
 /// A call to a port that the service lacks leaves by the default route, is rejected by a rule, or is
@@ -122,10 +107,8 @@ pub(super) fn no_such_port(case: &Case) -> Option<Candidate> {
     let (service, called) = (untranslated(case)?, case.ends().service());
     let lacks_port =
         !service.ports.is_empty() && service.port(called.port, called.proto.0).is_none();
-    if !lacks_port
-        || !service.addresses.contains(&called.address)
-        || no_endpoints_rule(case).is_some()
-    {
+    let is_own_address = service.addresses.contains(&called.address);
+    if !lacks_port || !is_own_address || no_endpoints_rule(case).is_some() {
         return None;
     }
     let icmp = case.remote_icmp().map(|(_, meaning)| meaning);
@@ -140,13 +123,9 @@ pub(super) fn no_such_port(case: &Case) -> Option<Candidate> {
         None => Code::NoReply,
     };
     let rule = case.drop().and_then(|drop| drop.decision.rule.clone());
-    let cause = Cause::NoSuchPort {
-        service: service.name.clone(),
-        ports: service.ports.clone(),
-        code,
-        rule,
-    };
-    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Deduced })
+    let (service, ports) = (service.name.clone(), service.ports.clone());
+    let cause = Cause::NoSuchPort { service, ports, code, rule };
+    Some(Candidate::new(cause, PathStage::Translation, Support::Deduced))
 }
 
 pub(super) fn exempt_from_nat(case: &Case) -> Option<Candidate> {
@@ -157,5 +136,5 @@ pub(super) fn exempt_from_nat(case: &Case) -> Option<Candidate> {
         return None;
     }
     let cause = Cause::ExemptFromNat { service: service.name.clone() };
-    Some(Candidate { cause, stage: PathStage::Conntrack, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Conntrack, Support::Deduced))
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use tracer_model::{
     finding::{Cause, PodPlacement, SilenceHint},
-    net::{Direction, is_private},
+    net::is_private,
     record::{Hook, LinkKind},
 };
 
@@ -17,18 +17,15 @@ pub(super) fn outside_pod_network(case: &Case) -> Option<Candidate> {
     let (facts, backend) = (case.facts, case.ends().backend().address);
     let was_reached = matches!(case.drop(), Some(drop) if drop.at_receiver)
         || (case.harm == Harm::Refused && case.icmp().is_none());
-    let went_astray = case.ends().has_dnat() && !case.flow.progress.answered && !was_reached;
+    let went_astray = case.ends().has_dnat() && !case.is_answered() && !was_reached;
     if !went_astray || !case.found_nobody() || !facts.is_outside_pod_network(backend) {
         return None;
     }
     let networks = facts.pod_networks(backend).nets.clone();
-    let cause = Cause::OutsidePodNetwork {
-        networks,
-        route: case.named_route(),
-        pod: pod_at(case, backend),
-    };
+    let (route, pod) = (case.named_route(), pod_at(case, backend));
+    let cause = Cause::OutsidePodNetwork { networks, route, pod };
     let support = if case.left_by().is_some() { Support::Silence } else { Support::Deduced };
-    Some(Candidate { cause, stage: PathStage::Translation, support })
+    Some(Candidate::new(cause, PathStage::Translation, support))
 }
 
 fn pod_at(case: &Case, address: IpAddr) -> Option<PodPlacement> {
@@ -36,7 +33,7 @@ fn pod_at(case: &Case, address: IpAddr) -> Option<PodPlacement> {
     let (name, node) = match cluster.pod_at(address) {
         Some(pod) => (pod.name.clone(), pod.node.clone()),
         None => {
-            let service = case.facts.service_at(case.ends().service())?;
+            let service = case.service()?;
             let endpoint = service.endpoints.iter().find(|endpoint| endpoint.address == address)?;
             (endpoint.pod.clone()?, endpoint.node.clone())
         }
@@ -48,8 +45,8 @@ fn pod_at(case: &Case, address: IpAddr) -> Option<PodPlacement> {
 /// Whether the packet is a flow's first request, and left for another machine without a tunnel's device.
 fn is_first_request_by_uplink(case: &Case) -> bool {
     matches!(case.left_by(), Some(link) if case.facts.is_uplink(link))
-        && case.packet().direction == Direction::Original
-        && !case.flow.progress.answered
+        && case.is_request()
+        && !case.is_answered()
 }
 
 pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
@@ -59,9 +56,8 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     if !is_first_request_by_uplink(case) || !is_from_pod || is_routable {
         return None;
     }
-    let may_be_in_cluster = facts.may_be_in_cluster(packet.tuple.dst)
-        || ends.has_dnat()
-        || facts.service_at(ends.service()).is_some();
+    let may_be_in_cluster =
+        facts.may_be_in_cluster(packet.tuple.dst) || ends.has_dnat() || case.service().is_some();
     // Some CNIs give pods addresses from the node's own subnet, which needs no masquerading.
     let is_on_uplink_subnet = facts
         .addresses()
@@ -80,7 +76,7 @@ pub(super) fn not_masqueraded(case: &Case) -> Option<Candidate> {
     }
     let skipped = case.flow.nat.as_ref().and_then(|nat| nat.snat_skipped.clone());
     let cause = Cause::NotMasqueraded { skipped, hint: perhaps_a_service(case) };
-    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::SourceTranslation, Support::Silence))
 }
 
 /// A node that knows only its own pods' range takes addresses near it for other nodes' pods.
@@ -94,13 +90,10 @@ fn may_be_other_nodes_pod(case: &Case) -> bool {
 /// A call from outside went on to another node with its source unchanged, so the answer passes this node by.
 pub(super) fn direct_return(case: &Case) -> Option<Candidate> {
     let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
-    let is_first_request = packet.direction == Direction::Original && !case.flow.progress.answered;
+    let is_first_request = case.is_request() && !case.is_answered();
     let is_passed_on = facts.is_uplink(packet.in_link?) && !facts.is_pod_link(case.left_by()?);
-    if !is_first_request
-        || !is_passed_on
-        || !ends.has_dnat()
-        || packet.tuple.src != ends.original.src
-    {
+    let has_snat = packet.tuple.src != ends.original.src;
+    if !is_first_request || !is_passed_on || !ends.has_dnat() || has_snat {
         return None;
     }
     let cause = Cause::NoReply {
@@ -108,7 +101,7 @@ pub(super) fn direct_return(case: &Case) -> Option<Candidate> {
         hint: Some(SilenceHint::DirectReturn),
         answers_others: false,
     };
-    Some(Candidate { cause, stage: PathStage::SourceTranslation, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::SourceTranslation, Support::Silence))
 }
 
 pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
@@ -133,14 +126,14 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         answers_others: case.receiver_is_alive()
             && !matches!(packet.disposition, Disposition::Inside),
     };
-    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen })
+    Some(Candidate::new(cause, PathStage::Receiver, Support::LastSeen))
 }
 
 fn address_hint(case: &Case) -> Option<SilenceHint> {
     let (facts, ends, packet) = (case.facts, case.ends(), case.packet());
     let has_snat = packet.tuple.src != ends.original.src;
     let to = packet.tuple.dst;
-    if let Some(service) = facts.service_at(ends.service())
+    if let Some(service) = case.service()
         && !ends.has_dnat()
     {
         let programs = facts.programs_at(packet.in_link, Hook::AFTER_INGRESS);
@@ -154,8 +147,7 @@ fn address_hint(case: &Case) -> Option<SilenceHint> {
     } else if packet.is_steered_by_ovs {
         None
     } else if has_snat && !facts.is_local(packet.tuple.src) {
-        let snat = case.flow.nat.as_ref().and_then(|nat| Some(nat.snat.as_ref()?.trail.clone()));
-        Some(SilenceHint::ForeignSource(snat))
+        Some(SilenceHint::ForeignSource(case.snat()))
     } else if facts.pod_networks(to).contains(to) && case.route().is_default() {
         Some(SilenceHint::PodByDefaultRoute(case.named_route()))
     } else {
@@ -169,9 +161,6 @@ fn perhaps_a_service(case: &Case) -> Option<SilenceHint> {
     let is_known = case.ends().has_dnat()
         || facts.name(called).is_some()
         || facts.is_node_or_gateway(called.address);
-    if is_private(called.address) && !is_known && case.route().is_default() {
-        Some(SilenceHint::PerhapsAService(called))
-    } else {
-        None
-    }
+    let may_be_service = is_private(called.address) && !is_known && case.route().is_default();
+    may_be_service.then_some(SilenceHint::PerhapsAService(called))
 }

@@ -4,7 +4,7 @@ use tracer_model::{
     facts::Facts,
     finding::{Cause, PortNote},
     named::Sysctl,
-    net::{Direction, Proto},
+    net::Proto,
     packet::IcmpMeaning,
     record::{CallState, LinkKind, Listener, Namespace, PORT_RANGE},
     rule::Purpose,
@@ -24,7 +24,7 @@ pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     }
     let at_receiver = case.drop().filter(|drop| drop.at_receiver);
     let (says_no_socket, says_nothing) = match at_receiver {
-        Some(drop) if case.packet().direction == Direction::Original => {
+        Some(drop) if case.is_request() => {
             (drop.dropped.reason_is(&["NO_SOCKET"]), drop.dropped.reason.is_none())
         }
         _ => (false, false),
@@ -45,11 +45,7 @@ pub(super) fn port_closed(case: &Case) -> Option<Candidate> {
     let listeners =
         case.server().and_then(|server| case.facts.listeners(server)).map(<[_]>::to_vec);
     let cause = Cause::PortClosed { found_no_socket, listeners, note: port_note(case) };
-    Some(Candidate {
-        cause,
-        stage: PathStage::Receiver,
-        support: Support::observed_if(found_no_socket),
-    })
+    Some(Candidate::new(cause, PathStage::Receiver, Support::observed_if(found_no_socket)))
 }
 
 /// Whether the node's own stack looked for a socket, though the packet is for an address that the node lacks.
@@ -77,12 +73,8 @@ fn port_note(case: &Case) -> Option<PortNote> {
             port.proto == called.proto.0
                 && (port.port == called.port || port.node_port == Some(called.port))
         })?;
-        let target = port.target_port.clone()?;
-        return Some(PortNote::TargetPort {
-            service: service.name.clone(),
-            port: port.port,
-            target,
-        });
+        let (service, target) = (service.name.clone(), port.target_port.clone()?);
+        return Some(PortNote::TargetPort { service, port: port.port, target });
     }
     if case.ends().has_dnat() || facts.virtual_service(called).is_some() {
         return None;
@@ -96,13 +88,12 @@ fn port_note(case: &Case) -> Option<PortNote> {
 pub(super) fn accept_queue_full(case: &Case) -> Option<Candidate> {
     // With the queue full, the listener also ignores the end of a handshake, and the data after it.
     let is_opening = case.exchange.request == RequestKind::Handshake
-        || (case.packet().direction == Direction::Original
-            && !case.flow.progress.turns.has_responded);
+        || (case.is_request() && !case.flow.progress.turns.has_responded);
     if case.harm != Harm::Unanswered || !is_opening {
         return None;
     }
     let cause = full_listener(case.packet(), case.facts)?;
-    Some(Candidate { cause, stage: PathStage::Receiver, support: Support::Deduced })
+    Some(Candidate::new(cause, PathStage::Receiver, Support::Deduced))
 }
 
 /// The cause that holds if the listener that a packet reached has no room for another connection.
@@ -120,10 +111,8 @@ pub(crate) fn full_listener(packet: &Hop, facts: &Facts) -> Option<Cause> {
         None if listener.half_open > 0 && sockets.syn_overflows > 0 => (listener.half_open, true),
         _ => return None,
     };
-    Some(Cause::AcceptQueueFull {
-        listener: Listener { limit: Some(limit), ..listener.clone() },
-        is_syn_queue,
-    })
+    let listener = Listener { limit: Some(limit), ..listener.clone() };
+    Some(Cause::AcceptQueueFull { listener, is_syn_queue })
 }
 
 pub(super) fn no_free_port(case: &Case) -> Option<Candidate> {
@@ -134,5 +123,5 @@ pub(super) fn no_free_port(case: &Case) -> Option<Candidate> {
         value: inside.and_then(|it| it.named_sysctl(PORT_RANGE).value),
     };
     let cause = Cause::NoFreePort { pod: case.named_link(pod), range };
-    Some(Candidate { cause, stage: PathStage::SendingPod, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::SendingPod, Support::Observed))
 }

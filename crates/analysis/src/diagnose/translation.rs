@@ -43,7 +43,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     };
     let client_reset = case.flow.progress.closed;
     let cause = Cause::ReplyNotTranslated { reply: stray.tuple, bypass, client_reset };
-    Some(Candidate { cause, stage: PathStage::Translation, support: Support::Observed })
+    Some(Candidate::new(cause, PathStage::Translation, Support::Observed))
 }
 
 fn programs_on_path(case: &Case, reply: &Hop) -> Vec<(NamedLink, BpfProgram)> {
@@ -65,11 +65,7 @@ fn invalid_reply(case: &Case, stray: &Hop) -> Candidate {
         ct_invalid: stray.ct_invalid.clone(),
         liberal: case.facts.named_sysctl(BE_LIBERAL),
     };
-    Candidate {
-        cause,
-        stage: PathStage::Translation,
-        support: Support::observed_if(stray.ct_invalid.is_some()),
-    }
+    Candidate::new(cause, PathStage::Translation, Support::observed_if(stray.ct_invalid.is_some()))
 }
 
 /// The sysctl that keeps the reply's bridge from passing its traffic to iptables.
@@ -81,9 +77,6 @@ fn bridge_nf_sysctl(case: &Case, stray: &Hop) -> Option<Sysctl> {
         false => ("net.bridge.bridge-nf-call-iptables", calls_iptables),
     };
     // The bridge's own option does nothing without the module that has the sysctl.
-    match case.facts.number(sysctl) {
-        Some(0) if own_option => None,
-        Some(0) | None => Some(case.facts.named_sysctl(sysctl)),
-        Some(_) => None,
-    }
+    let is_off = case.facts.number(sysctl).is_none_or(|value| value == 0 && !own_option);
+    is_off.then(|| case.facts.named_sysctl(sysctl))
 }

@@ -25,7 +25,7 @@ pub(super) fn no_reply(case: &Case) -> Option<Candidate> {
         }
         None => return None,
     };
-    Some(Candidate { cause, stage: PathStage::Network, support: Support::Silence })
+    Some(Candidate::new(cause, PathStage::Network, Support::Silence))
 }
 
 fn fault(case: &Case, tunnel: Tunnel) -> Option<TunnelFault> {
@@ -40,10 +40,8 @@ fn fault(case: &Case, tunnel: Tunnel) -> Option<TunnelFault> {
         let internal_ips = node.internal_ips.clone();
         return Some(TunnelFault::WrongRemote { node: node.name.clone(), internal_ips });
     }
-    if case.remote_icmp() == Some((remote, IcmpMeaning::PortUnreachable)) {
-        return Some(TunnelFault::PortClosed);
-    }
-    None
+    let is_refused = case.remote_icmp() == Some((remote, IcmpMeaning::PortUnreachable));
+    is_refused.then_some(TunnelFault::PortClosed)
 }
 
 fn node_of_receiver<'a>(case: &Case<'a>) -> Option<&'a Node> {

@@ -7,7 +7,6 @@ use crate::{
     findings::NodeQueries,
     ids::{ExchangeClass, NodeId},
     multi_node::{Skew, TracedNodes},
-    node::NodeState,
     output::Output,
     patterns::patterns,
 };
@@ -20,12 +19,7 @@ use tracer_model::{
     time::Time,
 };
 
-struct NodeView<'a> {
-    nodes: &'a [NodeState],
-    skew: &'a Skew,
-}
-
-impl NodeQueries for NodeView<'_> {
+impl NodeQueries for TracedNodes<'_> {
     fn may_yet_fail(&self, id: NodeId, class: ExchangeClass, before: Time) -> bool {
         self.nodes[id.0].exchanges.iter().any(|exchange| {
             let is_suspect =
@@ -63,10 +57,11 @@ impl Driver {
         self.nodes[id.0].judge(tick, is_end);
         self.collect_results(id, skew);
         let now = skew.common(id, tick);
-        self.check_across_nodes(Some(now), skew);
+
         self.review(Some(now), skew);
         self.announce(out)?;
-        for finding in self.findings.resolve(now, &NodeView { nodes: &self.nodes, skew }) {
+        let traced = TracedNodes { nodes: &self.nodes, correlator: &self.correlator, skew };
+        for finding in self.findings.resolve(now, &traced) {
             out.resolved(&finding, now)?;
         }
         let node = &mut self.nodes[id.0];
@@ -87,9 +82,9 @@ impl Driver {
             if let ExchangeResult::Diagnosed(diagnosis) = &mut report {
                 diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
                 diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
-                if is_service_port(diagnosis.class.service, &node.facts) {
-                    self.findings
-                        .note_evidence(id, TrafficEvidence::Server(diagnosis.class.service));
+                let called = diagnosis.class.service;
+                if is_service_port(called, &node.facts) {
+                    self.findings.note_evidence(id, TrafficEvidence::Server(called));
                 }
             }
             match report {
@@ -136,16 +131,13 @@ impl Driver {
         }
     }
 
-    /// Withdraws disproved causes and announces held findings, as far as they are due. With `None`, all are.
+    /// Passes on the diagnoses of several nodes, withdraws disproved causes and announces held findings, as far as
+    /// they are due. With `None`, all are.
     pub(super) fn review(&mut self, now: Option<Time>, skew: &Skew) {
-        self.findings.review(now, &NodeView { nodes: &self.nodes, skew });
-        self.findings.release_held(now);
-    }
-
-    /// Passes on the diagnoses of several nodes that are due by this time or, with none, all of them.
-    pub(super) fn check_across_nodes(&mut self, now: Option<Time>, skew: &Skew) {
         let traced = TracedNodes { nodes: &self.nodes, correlator: &self.correlator, skew };
         self.cross_check.advance(now, traced, &mut self.findings);
+        self.findings.review(now, &traced);
+        self.findings.release_held(now);
     }
 
     /// Announces the findings that are new or have changed, each with what its service's other flows show.
@@ -155,9 +147,8 @@ impl Driver {
                 let node = &self.nodes[id.0];
                 let rows = node.backends.of_service(witness.service.at);
                 finding.remarks.retain(|remark| !matches!(remark, Remark::Pattern(_)));
-                finding
-                    .remarks
-                    .extend(patterns(&rows, &node.facts).into_iter().map(Remark::Pattern));
+                let patterns = patterns(&rows, &node.facts);
+                finding.remarks.extend(patterns.into_iter().map(Remark::Pattern));
             }
             out.finding(finding)?;
             finding.withdraws = None;

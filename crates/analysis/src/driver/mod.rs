@@ -26,7 +26,7 @@ use crate::{
     ids::NodeId,
     multi_node::{Correlator, CrossCheck, Skew, Timeline},
     node::NodeState,
-    output::{Changed, Counts, Notice, Output},
+    output::{Changed, Counts, Notice, Output, TargetChange},
     select::{self, FollowedFlows, Selection, SelectionError},
     targets::TracedTargets,
     view::DisplayFilter,
@@ -57,19 +57,11 @@ pub struct Status {
     pub is_satisfied: bool,
 }
 
-/// The filter and the progress of one node's stream of records.
-struct NodeInput {
-    selection: Selection,
-    /// Its end record has come, but its last packets are yet to be emitted, in time order with the other nodes'.
-    is_closing: bool,
-    is_clock_told: bool,
-}
-
 #[derive(Default)]
 pub struct Driver {
     options: Options,
     nodes: Vec<NodeState>,
-    inputs: Vec<NodeInput>,
+
     followed: FollowedFlows,
     shown: DisplayFilter,
     findings: FindingTable,
@@ -132,14 +124,17 @@ impl Driver {
         timeline: &dyn Timeline,
         out: &mut dyn Output,
     ) -> io::Result<()> {
-        self.add_nodes_up_to(id);
+        while self.nodes.len() <= id.0 {
+            self.nodes.push_mut(NodeState::default()).selection =
+                Selection::new(&self.options.filter);
+        }
         let skew = timeline.skew();
         self.is_multi_node = self.is_multi_node || timeline.has_several();
         if self.is_multi_node {
             self.pass_in_turn(skew, |id| Some(timeline.read_up_to(id)), out)?;
             self.close_ended(skew, out)?;
         }
-        let (node, input) = (&mut self.nodes[id.0], &mut self.inputs[id.0]);
+        let node = &mut self.nodes[id.0];
         if !matches!(record, Record::Lost(_)) {
             node.now = node.now.max(record.time());
         }
@@ -152,9 +147,9 @@ impl Driver {
                 }
                 let call = if is_hit { node.calls.claim(observation) } else { None };
                 if let Some(call) = &call {
-                    input.selection.note_call(call, observation, &node.facts, &mut self.followed);
+                    node.selection.note_call(call, observation, &node.facts, &mut self.followed);
                 }
-                if input.selection.wants(observation, &node.facts, &mut self.followed) {
+                if node.selection.wants(observation, &node.facts, &mut self.followed) {
                     let now = observation.context.time;
                     node.observe(observation, call);
                     while self.pass_next(id, Some(now), skew, out)? {}
@@ -192,9 +187,8 @@ impl Driver {
 
     /// Fails if a target or an interface of the filter meant nothing on any node.
     pub fn check_selection(&mut self) -> Result<(), SelectionError> {
-        let nodes =
-            self.inputs.iter_mut().zip(&self.nodes).filter(|(_, node)| node.start.is_some());
-        select::check(nodes.map(|(input, node)| (&mut input.selection, &node.facts)))
+        let nodes = self.nodes.iter_mut().filter(|node| node.start.is_some());
+        select::check(nodes.map(|node| (&mut node.selection, &node.facts)))
     }
 
     /// Ends the traces that are still running and, if any has begun, gives the summary.
@@ -207,19 +201,11 @@ impl Driver {
         }
         self.pass_in_turn(skew, |_| None, out)?;
         self.close_ended(skew, out)?;
-        self.check_across_nodes(None, skew);
+
         self.review(None, skew);
         self.findings.publish_totals();
         self.announce(out)?;
         self.summarize(false, out)
-    }
-
-    fn add_nodes_up_to(&mut self, id: NodeId) {
-        while self.nodes.len() <= id.0 {
-            let selection = Selection::new(&self.options.filter);
-            self.nodes.push(NodeState::default());
-            self.inputs.push(NodeInput { selection, is_closing: false, is_clock_told: false });
-        }
     }
 
     fn start(
@@ -244,8 +230,8 @@ impl Driver {
         if is_taken(&start.node) {
             start.node = format!("{}#{}", start.node, id.0 + 1);
         }
-        self.inputs[id.0].selection.start(&start);
         let node = &mut self.nodes[id.0];
+        node.selection.start(&start);
         node.label.clone_from(&start.node);
         node.since = node.now;
         if node.facts.is_packets_only() {
@@ -267,16 +253,21 @@ impl Driver {
             while self.pass_next(id, Some(flow::before_change(time)), skew, out)? {}
             self.nodes[id.0].prepare_for_change();
         }
-        self.tell_of_change(id, skew.common(id, time), fact, out)?;
+        if let Some(change) = self.target_change(id, skew.common(id, time), fact)
+            && self.changed.peek(&change.subject) != Some(&change.after)
+        {
+            self.changed.insert(change.subject.clone(), change.after.clone());
+            out.change(&change)?;
+        }
         let node = &mut self.nodes[id.0];
         if node.start.is_some()
-            && let Some(announcement) = node.changes.note(time, fact, &node.facts)
+            && let Some(announcement) = node.diagnoser.changes.note(time, fact, &node.facts)
         {
             node.announcements.push((time, announcement));
         }
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.facts.apply(fact);
-        self.inputs[id.0].selection.note(fact);
+        node.selection.note(fact);
         if matches!(fact, Fact::Cluster(_)) {
             self.names.apply(fact);
         }
@@ -284,31 +275,15 @@ impl Driver {
         self.announce(out)
     }
 
-    fn tell_of_change(
-        &mut self,
-        id: NodeId,
-        time: Time,
-        fact: &Fact,
-        out: &mut dyn Output,
-    ) -> io::Result<()> {
-        let NodeState { start: Some(start), facts, backends, .. } = &self.nodes[id.0] else {
-            return Ok(());
-        };
+    fn target_change(&self, id: NodeId, time: Time, fact: &Fact) -> Option<TargetChange> {
+        let NodeState { start, facts, backends, .. } = &self.nodes[id.0];
+        let start = start.as_ref()?;
         let filter = match &start.filter {
             Some(own) if !self.options.filter.selects_flows() => own,
             _ => &self.options.filter,
         };
         let called = Some(backends).filter(|_| !start.is_watch);
-        let Some(change) =
-            (TracedTargets { targets: &filter.targets, called, facts }).change(time, fact)
-        else {
-            return Ok(());
-        };
-        if self.changed.peek(&change.subject) == Some(&change.after) {
-            return Ok(());
-        }
-        self.changed.insert(change.subject.clone(), change.after.clone());
-        out.change(&change)
+        TracedTargets { targets: &filter.targets, called, facts }.change(time, fact)
     }
 
     fn collect_changes(&mut self, id: NodeId, skew: &Skew) {
@@ -316,11 +291,8 @@ impl Driver {
         let label = if self.is_multi_node { Some(node.label.as_str()) } else { None };
         for (time, mut announcement) in node.announcements.drain(..) {
             if self.is_multi_node {
-                announcement.flows = announcement
-                    .flows
-                    .iter()
-                    .filter_map(|&flow| self.correlator.flow(id, flow))
-                    .collect();
+                let flows = announcement.flows.iter();
+                announcement.flows = flows.filter_map(|&it| self.correlator.flow(id, it)).collect();
             }
             self.findings.note_change(id, label, skew.common(id, time), announcement);
         }
@@ -331,28 +303,25 @@ impl Driver {
         let node = &mut self.nodes[id.0];
         self.correlator.trace_ended(skew.common(id, node.arrival_cutoff()));
         self.cross_check.trace_ended(id);
+        let (label, time) = (node.label.clone(), end.time);
         match end.ending {
             Ending::Finished => {}
-            Ending::Continued => {
-                self.notices.push(Notice::Continued { node: node.label.clone(), time: end.time })
-            }
-            Ending::CutShort => {
-                self.notices.push(Notice::CutShort { node: node.label.clone(), time: end.time })
-            }
+            Ending::Continued => self.notices.push(Notice::Continued { node: label, time }),
+            Ending::CutShort => self.notices.push(Notice::CutShort { node: label, time }),
         }
         node.end = Some(end);
-        self.inputs[id.0].is_closing = true;
+        node.is_closing = true;
     }
 
     /// Judges for the last time each node whose trace has ended, once its packets have been emitted.
     fn close_ended(&mut self, skew: &Skew, out: &mut dyn Output) -> io::Result<()> {
         for id in (0..self.nodes.len()).map(NodeId) {
             let node = &self.nodes[id.0];
-            if self.inputs[id.0].is_closing
+            if node.is_closing
                 && node.tracker.next_due().is_none()
                 && let Some(End { time, .. }) = node.end
             {
-                self.inputs[id.0].is_closing = false;
+                self.nodes[id.0].is_closing = false;
                 self.judge(id, time, true, skew, out)?;
             }
         }
@@ -361,18 +330,14 @@ impl Driver {
 
     fn compare_clock(&mut self, id: NodeId, skew: &Skew) {
         let by = Duration::from_nanos(skew.lead(id).unsigned_abs());
-        if by < NOTABLE_SKEW || self.inputs[id.0].is_clock_told {
+        if by < NOTABLE_SKEW || self.nodes[id.0].is_clock_told {
             return;
         }
-        self.inputs[id.0].is_clock_told = true;
+        self.nodes[id.0].is_clock_told = true;
         let label =
             |id: NodeId| self.nodes.get(id.0).map(|node| node.label.clone()).unwrap_or_default();
         let (node, reference) = (label(id), label(skew.reference(id)));
-        self.notices.push(Notice::ClockDiffers {
-            node,
-            reference,
-            by,
-            is_ahead: skew.lead(id) > 0,
-        });
+        let is_ahead = skew.lead(id) > 0;
+        self.notices.push(Notice::ClockDiffers { node, reference, by, is_ahead });
     }
 }

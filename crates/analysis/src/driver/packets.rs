@@ -15,9 +15,8 @@ impl Driver {
     pub(super) fn unsent(&mut self, id: NodeId, call: Call) {
         let node = &mut self.nodes[id.0];
         let placeholder = node.calls.placeholder(&call);
-        let selection = &mut self.inputs[id.0].selection;
-        selection.note_call(&call, &placeholder, &node.facts, &mut self.followed);
-        if selection.wants(&placeholder, &node.facts, &mut self.followed) {
+        node.selection.note_call(&call, &placeholder, &node.facts, &mut self.followed);
+        if node.selection.wants(&placeholder, &node.facts, &mut self.followed) {
             node.observe(&placeholder, Some(Box::new(call)));
         }
     }
@@ -63,7 +62,7 @@ impl Driver {
         let Some((mut packet, direction)) = node.tracker.due(now, &node.facts) else {
             return Ok(false);
         };
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(true) };
+        let Some(flow) = node.tracker.flows.get(packet.flow) else { return Ok(true) };
         let direction = direction_of_self_ping(&packet).unwrap_or(direction);
         let mut hop = Hop::new(&packet, direction, flow, &node.facts);
         let may_move = matches!(hop.disposition, Disposition::Inside);
@@ -90,7 +89,7 @@ impl Driver {
     ) -> io::Result<()> {
         let node = &mut self.nodes[id.0];
         let common = |time| skew.common(id, time);
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
+        let Some(flow) = node.tracker.flows.get(packet.flow) else { return Ok(()) };
         flow.learn_from(packet, hop);
         let ids = match self.is_multi_node {
             true => self.correlator.packet(id, packet, flow, hop, &node.facts, common),
@@ -99,20 +98,15 @@ impl Driver {
         node.note_packet(packet, hop);
         node.match_packet(packet, hop);
 
-        let Some(flow) = node.tracker.flow(packet.flow) else { return Ok(()) };
+        let Some(flow) = node.tracker.flows.get(packet.flow) else { return Ok(()) };
         let resumed = if self.is_multi_node { packet.is_resumed() } else { packet.shown };
         flow::steps(packet, hop, flow, &node.facts, &mut self.steps);
-        let (is_shown, onward) = match self.is_multi_node {
-            _ if self.steps.is_empty() => (false, false),
-            true => match self.shown.admit_multi_node(ids.packet, ids.flow, hop) {
-                Some(was_shown) => (true, was_shown && !resumed),
-                None => (false, false),
-            },
-            false => (self.shown.admit(packet, flow, hop), false),
+        let admitted = match self.is_multi_node {
+            _ if self.steps.is_empty() => None,
+            true => self.shown.admit_multi_node(ids.packet, ids.flow, hop),
+            false => self.shown.admit(packet, flow, hop).then_some(false),
         };
-        if !is_shown {
-            return Ok(());
-        }
+        let Some(was_shown) = admitted else { return Ok(()) };
         self.shown.counts.events += self.steps.len() as u64;
         hop.time = common(hop.time);
         for step in &mut self.steps {
@@ -127,7 +121,7 @@ impl Driver {
             flow_id: ids.flow,
             packet_id: ids.packet,
             node: if self.is_multi_node { Some(&node.label) } else { None },
-            onward,
+            onward: was_shown && !resumed,
         };
         out.packet(&traced, &node.facts)
     }
@@ -136,10 +130,7 @@ impl Driver {
 /// A ping to the sender's own address has the same tuple both ways, so only the ICMP type tells its direction.
 fn direction_of_self_ping(packet: &Packet) -> Option<Direction> {
     let headers = &packet.first().headers;
-    match headers.transport {
-        Transport::Echo { request, .. } if headers.tuple.src == headers.tuple.dst => {
-            Some(if request { Direction::Original } else { Direction::Reply })
-        }
-        _ => None,
-    }
+    let Transport::Echo { request, .. } = headers.transport else { return None };
+    let direction = if request { Direction::Original } else { Direction::Reply };
+    (headers.tuple.src == headers.tuple.dst).then_some(direction)
 }

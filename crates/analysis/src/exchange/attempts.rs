@@ -59,7 +59,7 @@ impl PacketMatcher<'_> {
             return;
         };
         let is_retry = hop.direction == Direction::Original && self.packet.is_new_sending();
-        if !progress.answered || attempt.row().service.is_none() {
+        if !progress.answered || attempt.row.service.is_none() {
             self.backends.follow(attempt, row, is_retry);
         }
         self.backends.learn_path(attempt, || hop.backend_path(self.facts));

@@ -1,7 +1,7 @@
 //! Attaches an ICMP error to the exchanges of the flow that it quotes.
 
 use super::matcher::PacketMatcher;
-use super::{symptoms::PacketSymptoms, table::ExchangeSlot};
+use super::{symptoms::PacketSymptoms, table::Slot};
 use crate::flow::{Disposition, Hop};
 use tracer_model::{
     finding::IcmpReport,
@@ -10,7 +10,7 @@ use tracer_model::{
 };
 
 /// The exchange of a datagram that is known only from the error that quotes it.
-const PLACEHOLDER: ExchangeSlot = ExchangeSlot::Single(Direction::Original, None);
+const PLACEHOLDER: Slot = Slot::Single(Direction::Original, None);
 
 impl PacketMatcher<'_> {
     pub(super) fn icmp_error(&mut self, error: IcmpError) {
@@ -44,7 +44,7 @@ impl PacketMatcher<'_> {
                 let symptoms = exchange.symptoms_mut(self.hop.time);
                 symptoms.icmp = Some(report);
                 symptoms.refused |= is_refusal(&report, about)
-                    && (!is_tcp || (slot == ExchangeSlot::Handshake && !is_too_big));
+                    && (!is_tcp || (slot == Slot::Handshake && !is_too_big));
             }
         }
     }
@@ -60,9 +60,9 @@ impl PacketMatcher<'_> {
         Some(report)
     }
 
-    fn slots_about(&self, direction: Direction) -> Vec<ExchangeSlot> {
+    fn slots_about(&self, direction: Direction) -> Vec<Slot> {
         let mut slots = self.slots_where(|it| it.sent.direction == direction);
-        slots.retain(|&slot| slot != ExchangeSlot::Duplicate);
+        slots.retain(|&slot| slot != Slot::Duplicate);
         slots
     }
 

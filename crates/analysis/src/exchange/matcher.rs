@@ -10,7 +10,7 @@ use tracer_model::{
 use super::{
     state::{Exchange, RequestKind},
     symptoms::{PacketSymptoms, is_multicast_or_ndp, may_be_flooded_clone},
-    table::{ExchangeEvent, ExchangeSlot, Exchanges, slots_of},
+    table::{ExchangeEvent, Exchanges, Slot, slots_of},
 };
 use crate::{
     backends::{AttemptState, Backends},
@@ -100,56 +100,44 @@ impl PacketMatcher<'_> {
     }
 
     /// The slot of the request that the packet is or would answer, and the request if it is one.
-    fn classify(&self) -> (Option<ExchangeSlot>, Option<RequestKind>) {
-        let is_reply = self.hop.direction == Direction::Reply;
+    fn classify(&self) -> (Option<Slot>, Option<RequestKind>) {
+        let (is_reply, is_repeat) =
+            (self.hop.direction == Direction::Reply, self.hop.is_retransmission);
         match (self.hop.transport, self.packet.dns.as_deref()) {
-            (Transport::Echo { request: true, seq }, _) => {
-                (Some(ExchangeSlot::Ping(seq)), Some(RequestKind::Ping))
+            (Transport::Echo { request, seq }, _) => {
+                (Some(Slot::Ping(seq)), request.then_some(RequestKind::Ping))
             }
-            (Transport::Echo { seq, .. }, _) => (Some(ExchangeSlot::Ping(seq)), None),
-            (Transport::Udp { .. }, Some(dns)) if dns.is_query() && !is_reply => {
-                (Some(ExchangeSlot::Query(dns.id)), Some(RequestKind::Query))
-            }
-            (Transport::Udp { .. }, Some(dns)) if is_reply => {
-                (Some(ExchangeSlot::Query(dns.id)), None)
+            (Transport::Udp { .. } | Transport::Tcp { .. }, Some(dns))
+                if is_reply || (dns.is_query() && !is_repeat) =>
+            {
+                (Some(Slot::Query(dns.id)), (!is_reply).then_some(RequestKind::Query))
             }
             // An answer that cannot be read, such as one with no question, is taken for any query's.
             (Transport::Udp { .. }, None) if is_reply && self.flow.progress.open_exchanges > 0 => {
-                let queries = (self.flow.id, ExchangeSlot::Query(0))
-                    ..=(self.flow.id, ExchangeSlot::Query(u16::MAX));
+                let queries =
+                    (self.flow.id, Slot::Query(0))..=(self.flow.id, Slot::Query(u16::MAX));
                 (self.exchanges.open.range(queries).next().map(|((_, slot), _)| *slot), None)
-            }
-            (Transport::Tcp { .. }, Some(dns))
-                if dns.is_query() && !is_reply && !self.hop.is_retransmission =>
-            {
-                (Some(ExchangeSlot::Query(dns.id)), Some(RequestKind::Query))
-            }
-            (Transport::Tcp { .. }, Some(dns)) if is_reply => {
-                (Some(ExchangeSlot::Query(dns.id)), None)
             }
             // A client that repeats its SYN after the answer has missed the SYN-ACK, which then waits for its ACK
             // as data does.
             (Transport::Tcp { flags, .. }, _) if flags.opens() && !self.flow.progress.answered => {
-                (Some(ExchangeSlot::Handshake), Some(RequestKind::Handshake))
+                (Some(Slot::Handshake), Some(RequestKind::Handshake))
             }
-            (Transport::SCTP_INIT, _) => {
-                (Some(ExchangeSlot::Handshake), Some(RequestKind::Handshake))
-            }
+            (Transport::SCTP_INIT, _) => (Some(Slot::Handshake), Some(RequestKind::Handshake)),
             (Transport::Tcp { .. } | Transport::Sctp { .. }, _) if is_reply => {
-                (Some(ExchangeSlot::Handshake), None)
+                (Some(Slot::Handshake), None)
             }
             _ => (None, None),
         }
     }
 
     /// Each ping and each query over UDP is an attempt. Anything else is a part of its flow's.
-    fn has_own_attempt(&self, slot: Option<ExchangeSlot>) -> bool {
-        matches!(slot, Some(ExchangeSlot::Query(_) | ExchangeSlot::Ping(_)))
-            && self.hop.tuple.proto != Proto::TCP
+    fn has_own_attempt(&self, slot: Option<Slot>) -> bool {
+        matches!(slot, Some(Slot::Query(_) | Slot::Ping(_))) && self.hop.tuple.proto != Proto::TCP
     }
 
     /// Opens an exchange, or notes that its request has been seen again.
-    pub(super) fn ask(&mut self, slot: ExchangeSlot, request: RequestKind) {
+    pub(super) fn ask(&mut self, slot: Slot, request: RequestKind) {
         let (ends, row, hop) = (self.ends(), self.row(), self.hop);
         let is_new_packet = self.packet.is_new_sending();
         if let Some(exchange) = self.exchanges.get(self.flow, slot) {
@@ -174,17 +162,17 @@ impl PacketMatcher<'_> {
         }
     }
 
-    pub(super) fn insert(&mut self, slot: ExchangeSlot, exchange: Box<Exchange>) {
+    pub(super) fn insert(&mut self, slot: Slot, exchange: Box<Exchange>) {
         if !self.exchanges.insert(self.flow, slot, exchange) {
             self.exchange_events.push(ExchangeEvent::Unjudged);
         }
     }
 
     /// A packet from the server has reached the client.
-    pub(super) fn answer(&mut self, slot: Option<ExchangeSlot>) {
+    pub(super) fn answer(&mut self, slot: Option<Slot>) {
         let hop = self.hop;
         if hop.transport.tcp_flags().rst() || hop.transport == Transport::SCTP_ABORT {
-            if let Some(handshake) = self.exchanges.get(self.flow, ExchangeSlot::Handshake) {
+            if let Some(handshake) = self.exchanges.get(self.flow, Slot::Handshake) {
                 handshake.symptoms_mut(hop.time).refused = true;
             }
             return;
@@ -198,7 +186,7 @@ impl PacketMatcher<'_> {
         let flow_attempt = self.flow.progress.attempt.as_mut().filter(|_| !was_answered);
         if let Some(attempt) = own_attempt.or(flow_attempt) {
             // An attempt that has been reported as failed stays so, and what follows is another.
-            if attempt.state() == AttemptState::Failed {
+            if attempt.state == AttemptState::Failed {
                 *attempt = self.backends.open(row);
             }
             self.backends.relocate(attempt, row);
@@ -216,7 +204,7 @@ impl PacketMatcher<'_> {
     }
 
     /// Closes an exchange that there is nothing more to say about.
-    pub(super) fn abandon(&mut self, slot: ExchangeSlot) {
+    pub(super) fn abandon(&mut self, slot: Slot) {
         if let Some(exchange) = self.exchanges.remove(self.flow, slot)
             && exchange.warning.is_some()
         {
@@ -247,22 +235,21 @@ impl PacketMatcher<'_> {
         }
     }
 
-    pub(super) fn slots_where(&self, test: impl Fn(&Exchange) -> bool) -> Vec<ExchangeSlot> {
+    pub(super) fn slots_where(&self, test: impl Fn(&Exchange) -> bool) -> Vec<Slot> {
         let exchanges = self.exchanges.open.range(slots_of(self.flow.id)).take(MAX_TOUCHED);
         exchanges.filter(|(_, exchange)| test(exchange)).map(|((_, slot), _)| *slot).collect()
     }
 
     /// Puts a packet's symptoms on the exchanges that it is a part of, or else on one of its own.
-    fn attach(&mut self, seen: PacketSymptoms, slot: Option<ExchangeSlot>) {
+    fn attach(&mut self, seen: PacketSymptoms, slot: Option<Slot>) {
         let (hop, progress) = (self.hop, &self.flow.progress);
         // Once a connection is ending, conntrack and the two ends drop what they no longer need.
         let is_reset = hop.transport.tcp_flags().rst();
         if (progress.closed && progress.answered) || (is_reset && !seen.stray) {
             return;
         }
-        if hop.copies > 1 && self.exchanges.get(self.flow, ExchangeSlot::Duplicate).is_none() {
-            let exchange = self.exchanges.make(RequestKind::Single, self.ends(), hop);
-            self.insert(ExchangeSlot::Duplicate, exchange);
+        if hop.copies > 1 {
+            self.open_single(Slot::Duplicate, hop);
         }
         if !seen.any() {
             return;
@@ -272,24 +259,26 @@ impl PacketMatcher<'_> {
         }
         // A TCP segment carries one stream's data and the other's acknowledgement.
         for direction in [Direction::Original, Direction::Reply] {
-            if let Some(stream) =
-                self.exchanges.get(self.flow, ExchangeSlot::StreamState(direction))
-            {
+            if let Some(stream) = self.exchanges.get(self.flow, Slot::Stream(direction)) {
                 stream.add_symptoms(seen, hop);
             }
         }
         let engine = hop.packet_drop().filter(|_| seen.drop).map(|drop| drop.decision.engine);
-        if let Some(single) = self.single(ExchangeSlot::Single(hop.direction, engine), hop) {
+        if let Some(single) = self.single(Slot::Single(hop.direction, engine), hop) {
             single.add_symptoms(seen, hop);
         }
     }
 
-    /// The exchange of a packet that expects no answer, which is opened if need be.
-    pub(super) fn single(&mut self, slot: ExchangeSlot, sent: &Hop) -> Option<&mut Exchange> {
+    fn open_single(&mut self, slot: Slot, sent: &Hop) {
         if self.exchanges.get(self.flow, slot).is_none() {
             let exchange = self.exchanges.make(RequestKind::Single, self.ends(), sent);
             self.insert(slot, exchange);
         }
+    }
+
+    /// The exchange of a packet that expects no answer, which is opened if need be.
+    pub(super) fn single(&mut self, slot: Slot, sent: &Hop) -> Option<&mut Exchange> {
+        self.open_single(slot, sent);
         let ends = self.ends();
         let single = self.exchanges.get(self.flow, slot)?;
         single.sent = sent.clone();

@@ -12,7 +12,7 @@ use super::{
     matcher::PacketMatcher,
     state::{Exchange, RequestKind},
     symptoms::Abort,
-    table::ExchangeSlot,
+    table::Slot,
 };
 use crate::{
     flow::{OpenRequest, is_before},
@@ -30,10 +30,8 @@ fn is_control_size(bytes: u32) -> bool {
     const HTTP2_FRAMES: [u32; 5] = [9, 13, 17, 26, 30];
     const RECORD_OVERHEADS: [u32; 4] = [0, 21, 22, 29];
     const TLS_MESSAGES: [u32; 10] = [23, 24, 31, 53, 69, 85, 58, 64, 74, 80];
-    TLS_MESSAGES.contains(&bytes)
-        || RECORD_OVERHEADS
-            .iter()
-            .any(|overhead| HTTP2_FRAMES.contains(&bytes.wrapping_sub(*overhead)))
+    let is_frame = |overhead: &u32| HTTP2_FRAMES.contains(&bytes.wrapping_sub(*overhead));
+    TLS_MESSAGES.contains(&bytes) || RECORD_OVERHEADS.iter().any(is_frame)
 }
 
 impl PacketMatcher<'_> {
@@ -126,7 +124,7 @@ impl PacketMatcher<'_> {
     }
 
     fn server_data(&mut self) {
-        self.abandon(ExchangeSlot::Response);
+        self.abandon(Slot::Response);
         self.forget_unreadable_answers();
         let (hop, pause) = (self.hop, self.pause());
         let turns = &mut self.flow.progress.turns;
@@ -169,11 +167,8 @@ impl PacketMatcher<'_> {
             request.expects_answer && request.is_acknowledged && waited >= GIVE_UP_AFTER;
         if has_waited_in_vain && !has_server_left && !is_query {
             let window_closed = progress.turns.is_window_closed;
-            self.note_abort(
-                request,
-                Abort::GivenUp { waited, bytes: request.bytes, window_closed },
-                None,
-            );
+            let abort = Abort::GivenUp { waited, bytes: request.bytes, window_closed };
+            self.note_abort(request, abort, None);
         }
     }
 
@@ -181,7 +176,7 @@ impl PacketMatcher<'_> {
     /// failure.
     fn server_closes(&mut self) {
         if !self.backends.has_responded(self.flow.ends.service()) {
-            self.abandon(ExchangeSlot::Response);
+            self.abandon(Slot::Response);
         }
     }
 
@@ -204,20 +199,17 @@ impl PacketMatcher<'_> {
         let is_from_middlebox = self.hop.ttl != usual_ttl;
         let was_forgotten = !request.is_acknowledged
             && (is_from_middlebox || (progress.turns.has_responded && !acks_request));
-        self.note_abort(
-            request,
-            Abort::Reset { usual_ttl },
-            request.pause.filter(|_| was_forgotten),
-        );
+        let pause = request.pause.filter(|_| was_forgotten);
+        self.note_abort(request, Abort::Reset { usual_ttl }, pause);
     }
 
     fn note_abort(&mut self, request: OpenRequest, abort: Abort, pause: Option<Duration>) {
-        if self.exchanges.get(self.flow, ExchangeSlot::Response).is_some() {
+        if self.exchanges.get(self.flow, Slot::Response).is_some() {
             return;
         }
         let mut exchange = self.exchanges.make(RequestKind::Response, self.ends(), self.hop);
         (exchange.opened, exchange.pause) = (request.first, pause);
         exchange.symptoms_mut(self.hop.time).abort = Some(abort);
-        self.insert(ExchangeSlot::Response, exchange);
+        self.insert(Slot::Response, exchange);
     }
 }

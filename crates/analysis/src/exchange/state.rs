@@ -102,7 +102,8 @@ impl Exchange {
     /// A new symptom is about the node as it is now, so this discards the diagnosis from before a change.
     pub(crate) fn symptoms_mut(&mut self, time: Time) -> &mut Symptoms {
         self.before_change = None;
-        self.symptoms.get_or_insert_with(|| Box::new(Symptoms::new(time)))
+        self.symptoms
+            .get_or_insert_with(|| Box::new(Symptoms { since: time, ..Symptoms::default() }))
     }
 
     pub(super) fn add_symptoms(&mut self, seen: PacketSymptoms, hop: &Hop) {

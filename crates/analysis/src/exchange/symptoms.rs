@@ -55,10 +55,6 @@ pub(super) struct PacketSymptoms {
 }
 
 impl Symptoms {
-    pub(super) fn new(since: Time) -> Self {
-        Self { since, ..Self::default() }
-    }
-
     pub(super) fn add(&mut self, seen: PacketSymptoms, hop: &Hop) {
         // When an answer is dropped, the request is retransmitted and its receiver discards the duplicate. The
         // first drop is the one that matters.

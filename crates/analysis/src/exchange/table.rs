@@ -19,11 +19,11 @@ const CROWDED: usize = 12_288;
 
 /// Tells a flow's exchanges apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum ExchangeSlot {
+pub(super) enum Slot {
     Handshake,
     Query(u16),
     Ping(u16),
-    StreamState(Direction),
+    Stream(Direction),
     Response,
     /// Drops by different engines are different exchanges, however close together they come.
     Single(Direction, Option<Engine>),
@@ -46,13 +46,13 @@ pub(crate) enum ExchangeEvent {
 
 #[derive(Default)]
 pub(crate) struct Exchanges {
-    pub(super) open: BTreeMap<(FlowId, ExchangeSlot), Box<Exchange>>,
+    pub(super) open: BTreeMap<(FlowId, Slot), Box<Exchange>>,
     last_id: u64,
 }
 
 /// The keys of all of a flow's exchanges.
-pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, ExchangeSlot)> {
-    (flow, ExchangeSlot::Handshake)..=(flow, ExchangeSlot::Duplicate)
+pub(super) fn slots_of(flow: FlowId) -> RangeInclusive<(FlowId, Slot)> {
+    (flow, Slot::Handshake)..=(flow, Slot::Duplicate)
 }
 
 impl Exchanges {
@@ -87,7 +87,7 @@ impl Exchanges {
         self.open.retain(|(flow, _), exchange| keep(*flow, exchange));
     }
 
-    pub(super) fn get(&mut self, flow: &Flow, slot: ExchangeSlot) -> Option<&mut Exchange> {
+    pub(super) fn get(&mut self, flow: &Flow, slot: Slot) -> Option<&mut Exchange> {
         if flow.progress.open_exchanges == 0 {
             return None;
         }
@@ -126,12 +126,7 @@ impl Exchanges {
     }
 
     /// Puts an exchange in a free slot. False if there is no room.
-    pub(super) fn insert(
-        &mut self,
-        flow: &mut Flow,
-        slot: ExchangeSlot,
-        exchange: Box<Exchange>,
-    ) -> bool {
+    pub(super) fn insert(&mut self, flow: &mut Flow, slot: Slot, exchange: Box<Exchange>) -> bool {
         if self.open.len() >= MAX_OPEN {
             return false;
         }
@@ -140,7 +135,7 @@ impl Exchanges {
         true
     }
 
-    pub(super) fn remove(&mut self, flow: &mut Flow, slot: ExchangeSlot) -> Option<Box<Exchange>> {
+    pub(super) fn remove(&mut self, flow: &mut Flow, slot: Slot) -> Option<Box<Exchange>> {
         if flow.progress.open_exchanges == 0 {
             return None;
         }

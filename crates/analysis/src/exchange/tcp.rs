@@ -9,7 +9,7 @@ use tracer_model::{decision::Engine, net::Direction, packet::Transport};
 use super::{
     matcher::PacketMatcher,
     state::{Exchange, RequestKind},
-    table::{ExchangeEvent, ExchangeSlot},
+    table::{ExchangeEvent, Slot},
 };
 use crate::flow::{Disposition, Hop, is_before};
 
@@ -28,23 +28,23 @@ impl PacketMatcher<'_> {
             return self.reset();
         }
         let direction = self.hop.direction;
-        let is_opening = self.exchanges.get(self.flow, ExchangeSlot::Handshake).is_some();
+        let is_opening = self.exchanges.get(self.flow, Slot::Handshake).is_some();
         // Only a client that got the SYN-ACK sends an ACK, even if the SYN-ACK bypassed this node.
         if is_opening && flags.ack() && direction == Direction::Original {
-            self.answer(Some(ExchangeSlot::Handshake));
+            self.answer(Some(Slot::Handshake));
         }
         if is_through && flags.ack() {
             self.acknowledge(direction.opposite(), ack);
             if window == 0 || self.declines_retransmission() {
                 // The receiver is alive and its window is closed, so the sender is waiting and not stalled.
-                self.abandon(ExchangeSlot::StreamState(direction.opposite()));
+                self.abandon(Slot::Stream(direction.opposite()));
             }
         }
         // A SYN-ACK that does not get through is the handshake's trouble, and not the stream's.
         let length = self.packet.first().headers.payload + u32::from(flags.syn());
         let is_handshake = flags.opens() || (flags.syn() && is_opening);
         if matches!(self.hop.packet_drop(), Some(it) if it.dropped.is_for_lack_of_window()) {
-            self.abandon(ExchangeSlot::StreamState(direction));
+            self.abandon(Slot::Stream(direction));
         } else if length > 0 && !is_handshake && !self.flow.progress.closed {
             self.send(seq, seq.wrapping_add(length));
         }
@@ -56,7 +56,7 @@ impl PacketMatcher<'_> {
     /// Whether a pod on this node answers a retransmission that reached it, without taking it. Before
     /// Linux 6.6, that is how a receiver that is short of memory behaves in place of closing its window.
     fn declines_retransmission(&mut self) -> bool {
-        let slot = ExchangeSlot::StreamState(self.hop.direction.opposite());
+        let slot = Slot::Stream(self.hop.direction.opposite());
         let Some(exchange) = self.exchanges.get(self.flow, slot) else { return false };
         let has_arrived = match &exchange.sent.disposition {
             Disposition::Left(link) => self.facts.is_pod_link(*link),
@@ -75,10 +75,8 @@ impl PacketMatcher<'_> {
             // A reset ends the young exchanges. An older one had stalled already, and the reset is its consequence.
             let is_young = self.hop.time.since(exchange.opened) < UNPROVEN;
             match (slot, &mut exchange.symptoms) {
-                (ExchangeSlot::StreamState(_) | ExchangeSlot::Query(_), _) if is_young => {
-                    self.abandon(slot)
-                }
-                (ExchangeSlot::Single(..), Some(symptoms)) if was_open => {
+                (Slot::Stream(_) | Slot::Query(_), _) if is_young => self.abandon(slot),
+                (Slot::Single(..), Some(symptoms)) if was_open => {
                     symptoms.reset |= symptoms.provoke_reset()
                 }
                 _ => {}
@@ -87,7 +85,7 @@ impl PacketMatcher<'_> {
     }
 
     fn acknowledge(&mut self, direction: Direction, ack: u32) {
-        let slot = ExchangeSlot::StreamState(direction);
+        let slot = Slot::Stream(direction);
         let stream = self.flow.progress.stream(direction);
         if matches!(stream.next, Some(next) if !is_before(ack, next)) {
             stream.smaller_answered = None;
@@ -129,7 +127,7 @@ impl PacketMatcher<'_> {
 
     fn send(&mut self, start: u32, end: u32) {
         let hop = self.hop;
-        let slot = ExchangeSlot::StreamState(hop.direction);
+        let slot = Slot::Stream(hop.direction);
         let is_two_way = self.flow.progress.has_passed[hop.direction.opposite() as usize];
         let stream = self.flow.progress.stream(hop.direction);
         let expected = stream.next;
@@ -168,12 +166,6 @@ impl PacketMatcher<'_> {
 fn dropped_by_queue(exchange: &Exchange) -> Option<(&Hop, u32)> {
     let dropped = exchange.symptoms.as_ref()?.drop.as_ref()?;
     let is_by_queue = dropped.packet_drop()?.decision.engine == Engine::TrafficControl;
-    match dropped.transport {
-        Transport::Tcp { seq, .. }
-            if is_by_queue && dropped.direction == exchange.sent.direction =>
-        {
-            Some((dropped, seq))
-        }
-        _ => None,
-    }
+    let Transport::Tcp { seq, .. } = dropped.transport else { return None };
+    (is_by_queue && dropped.direction == exchange.sent.direction).then_some((dropped, seq))
 }

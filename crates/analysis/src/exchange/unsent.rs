@@ -2,7 +2,7 @@
 
 use tracer_model::record::{CallState, Namespace, PodSide};
 
-use super::{matcher::PacketMatcher, state::RequestKind, table::ExchangeSlot};
+use super::{matcher::PacketMatcher, state::RequestKind, table::Slot};
 use crate::ids::ExchangeKind;
 
 impl PacketMatcher<'_> {
@@ -18,10 +18,8 @@ impl PacketMatcher<'_> {
             CallState::Begun | CallState::Established => return self.worked(ExchangeKind::Call),
         };
         self.count_flow();
-        self.ask(ExchangeSlot::Handshake, RequestKind::Handshake);
-        if let Some(exchange) =
-            self.exchanges.get(self.flow, ExchangeSlot::Handshake).filter(|_| is_refused)
-        {
+        self.ask(Slot::Handshake, RequestKind::Handshake);
+        if is_refused && let Some(exchange) = self.exchanges.get(self.flow, Slot::Handshake) {
             exchange.symptoms_mut(self.hop.time).refused = true;
         }
     }

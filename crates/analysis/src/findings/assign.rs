@@ -20,6 +20,7 @@ impl FindingTable {
         label: Option<&str>,
         mut diagnosis: Diagnosis,
     ) -> Option<FindingId> {
+        (diagnosis.node, diagnosis.label) = (node, label.map(str::to_owned));
         if let Outcome::Delayed(_) = diagnosis.outcome {
             let warned = self.take_warning(node, diagnosis.exchange)?;
             let tracked = self.all.get_mut(&warned.tracked)?;
@@ -29,30 +30,29 @@ impl FindingTable {
             }
             return Some(tracked.finding.id);
         }
-        let inference = self.check_premise(node, &mut diagnosis);
-        self.assign(node, label, &diagnosis, inference)
+        let inference = self.check_premise(&mut diagnosis);
+        self.assign(&diagnosis, inference)
     }
 
     pub(super) fn assign(
         &mut self,
-        node: NodeId,
-        label: Option<&str>,
         diagnosis: &Diagnosis,
         inference: Option<Inference>,
     ) -> Option<FindingId> {
+        let node = diagnosis.node;
         let is_new = !self.warned.contains_key(&(node, diagnosis.exchange));
         let is_inferred = matches!(inference, Some(Inference::Assumed(_)));
-        let (callee, scan_key) = self.classify(node, diagnosis, is_new, is_inferred);
-        let key = self.key(node, diagnosis, callee, scan_key);
+        let (callee, scan_key) = self.classify(diagnosis, is_new, is_inferred);
+        let key = self.key(diagnosis, callee, scan_key);
         let warned = self.take_warning(node, diagnosis.exchange);
         let support = diagnosis.candidate.support;
-        let same_drop = self.with_same_drop(node, diagnosis);
+        let same_drop = self.with_same_drop(diagnosis);
         let refinable = warned.map(|it| it.tracked).filter(|id| self.is_guess(*id));
         let refinable = refinable
             .or(same_drop.filter(|id| support.is_seen() && !self.all[id].support.is_seen()));
         let id = if let Some(&id) = self.by_key.get(&key) {
             if diagnosis.severity > self.all[&id].finding.severity {
-                self.restate(id, key, node, label, diagnosis);
+                self.restate(id, key, diagnosis);
             } else if let Some(tracked) =
                 self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
             {
@@ -61,7 +61,7 @@ impl FindingTable {
             }
             id
         } else if let Some(id) = refinable {
-            self.restate(id, key, node, label, diagnosis);
+            self.restate(id, key, diagnosis);
             id
         } else if let Some(id) = same_drop.filter(|_| support == Support::DropOnly) {
             // The node was repaired between the drop and the look at it.
@@ -69,7 +69,7 @@ impl FindingTable {
                 self.escalate(id, diagnosis);
             }
             id
-        } else if self.adds_nothing(node, diagnosis) {
+        } else if self.adds_nothing(diagnosis) {
             return None;
         } else {
             let id = self.open(node, diagnosis.candidate.cause.clone(), diagnosis.first_seen);
@@ -77,16 +77,16 @@ impl FindingTable {
             if let (Some(tracked), Some(past)) = (self.all.get_mut(&id), past) {
                 tracked.recurrence = past.clone();
             }
-            self.restate(id, key, node, label, diagnosis);
+            self.restate(id, key, diagnosis);
             id
         };
-        self.count(id, node, diagnosis, matches!(warned, Some(it) if it.tracked == id));
+        self.count(id, diagnosis, matches!(warned, Some(it) if it.tracked == id));
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
-        self.raise_callee(id, node, label, diagnosis, callee);
-        self.note_caller(id, node, diagnosis.class.client, callee);
-        self.remember(id, node, inference, diagnosis);
+        self.raise_callee(id, diagnosis, callee);
+        self.note_caller(id, diagnosis, callee);
+        self.remember(id, inference, diagnosis);
         Some(id)
     }
 
@@ -94,12 +94,11 @@ impl FindingTable {
     /// is always room for a service's.
     fn key(
         &mut self,
-        node: NodeId,
         diagnosis: &Diagnosis,
         callee: Callee,
         scan_key: Option<FindingKey>,
     ) -> FindingKey {
-        let cause = &diagnosis.candidate.cause;
+        let (node, cause) = (diagnosis.node, &diagnosis.candidate.cause);
         let key = scan_key.unwrap_or_else(|| FindingKey::of(node, cause, &diagnosis.witness));
         let room = match callee {
             Callee::Unknown => MAX_FINDINGS / 4,
@@ -113,30 +112,18 @@ impl FindingTable {
             return FindingKey::Overflow(node, cause.kind());
         }
         let open = self.by_key.values().filter_map(|id| self.all.get(id)).map(|it| &it.finding);
-        if let Some(stalest) =
-            open.min_by_key(|it| (it.callee, it.last_seen, it.id)).map(|it| it.id)
-        {
-            self.end(stalest);
+        if let Some(stalest) = open.min_by_key(|it| (it.callee, it.last_seen, it.id)) {
+            self.end(stalest.id);
         }
         key
     }
 
     /// A rule that has so far dropped only a scan may then drop a service's calls. The finding is about those from
     /// then on, and is announced again.
-    fn raise_callee(
-        &mut self,
-        id: FindingId,
-        node: NodeId,
-        label: Option<&str>,
-        diagnosis: &Diagnosis,
-        callee: Callee,
-    ) {
-        let Some(TrackedFinding {
-            finding, key: Some(key @ FindingKey::Cause(..)), support, ..
-        }) = self.all.get_mut(&id)
-        else {
-            return;
-        };
+    fn raise_callee(&mut self, id: FindingId, diagnosis: &Diagnosis, callee: Callee) {
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        let TrackedFinding { finding, key, support, .. } = tracked;
+        let Some(key @ FindingKey::Cause(..)) = key else { return };
         if callee <= finding.callee || diagnosis.severity < finding.severity {
             return;
         }
@@ -149,13 +136,13 @@ impl FindingTable {
             finding.flows.insert(0, diagnosis.flow);
             finding.flows.truncate(MAX_NAMED);
             let key = key.clone();
-            self.restate(id, key, node, label, diagnosis);
+            self.restate(id, key, diagnosis);
         }
     }
 
     /// The finding whose packet was dropped by the same mechanism, in the same class of exchange, at about the same
     /// time.
-    fn with_same_drop(&self, node: NodeId, diagnosis: &Diagnosis) -> Option<FindingId> {
+    fn with_same_drop(&self, diagnosis: &Diagnosis) -> Option<FindingId> {
         let drop = diagnosis.witness.drop_subject()?;
         let is_same = |tracked: &&TrackedFinding| {
             let Finding { witness: Some(witness), last_seen, .. } = &tracked.finding else {
@@ -165,12 +152,12 @@ impl FindingTable {
                 && diagnosis.first_seen.since(*last_seen) <= SAME_MOMENT
                 && witness.drop_subject().as_ref() == Some(&drop)
         };
-        self.of_class(node, diagnosis.class).find(is_same).map(|tracked| tracked.finding.id)
+        self.of_class(diagnosis).find(is_same).map(|tracked| tracked.finding.id)
     }
 
     /// Whether a diagnosis is a guess, made before all the evidence could be in, about a backend that an
     /// open finding accounts for already.
-    fn adds_nothing(&self, node: NodeId, diagnosis: &Diagnosis) -> bool {
+    fn adds_nothing(&self, diagnosis: &Diagnosis) -> bool {
         let backend = diagnosis.witness.backend.at;
         let is_early = diagnosis.is_provisional() || diagnosis.is_cut_short;
         let accounts_for_it = |tracked: &TrackedFinding| {
@@ -182,7 +169,7 @@ impl FindingTable {
         };
         is_early
             && !diagnosis.candidate.support.is_seen()
-            && self.of_class(node, diagnosis.class).any(accounts_for_it)
+            && self.of_class(diagnosis).any(accounts_for_it)
     }
 
     fn is_guess(&self, id: FindingId) -> bool {

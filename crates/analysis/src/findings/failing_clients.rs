@@ -93,13 +93,8 @@ impl FailingClients {
     }
 
     /// `is_new` is false for the second diagnosis of an exchange.
-    pub(super) fn note_failure(
-        &mut self,
-        node: NodeId,
-        diagnosis: &Diagnosis,
-        is_new: bool,
-    ) -> Callee {
-        let (key, called) = ((node, diagnosis.class.client), diagnosis.class.service);
+    pub(super) fn note_failure(&mut self, diagnosis: &Diagnosis, is_new: bool) -> Callee {
+        let (key, called) = ((diagnosis.node, diagnosis.class.client), diagnosis.class.service);
         let source = self.all.get_or_insert_mut(key, || {
             self.last_serial += 1;
             ClientFailures { serial: self.last_serial, ..ClientFailures::default() }
@@ -116,10 +111,7 @@ impl FailingClients {
             (DestinationPart::Address(called.address), &mut source.addresses),
             (DestinationPart::Port(called.port), &mut source.ports),
         ] {
-            if self.seen.get(&(source.serial, part)).is_none() {
-                self.seen.insert((source.serial, part), ());
-                *count += 1;
-            }
+            *count += u64::from(self.seen.put((source.serial, part), ()).is_none());
         }
         if source.tries(called) >= RETRIES { Callee::Retried } else { Callee::Unknown }
     }

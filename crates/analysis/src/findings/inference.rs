@@ -43,10 +43,13 @@ fn no_reply(witness: &Witness) -> Cause {
     Cause::NoReply { receiver, hint: None, answers_others: false }
 }
 
+fn no_reply_key(node: NodeId, witness: &Witness) -> FindingKey {
+    FindingKey::of(node, &no_reply(witness), witness)
+}
+
 fn strip_cause(diagnosis: &mut Diagnosis, against: Counterevidence) {
     let cause = no_reply(&diagnosis.witness);
-    diagnosis.candidate =
-        Candidate { cause, stage: PathStage::Receiver, support: Support::LastSeen };
+    diagnosis.candidate = Candidate::new(cause, PathStage::Receiver, Support::LastSeen);
     diagnosis.remarks.push(Remark::Counterevidence(against));
 }
 
@@ -66,24 +69,25 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
 
 impl FindingTable {
     /// Takes the cause out of a diagnosis if answers speak against it. Returns what its finding is to remember.
-    pub(super) fn check_premise(
-        &mut self,
-        node: NodeId,
-        diagnosis: &mut Diagnosis,
-    ) -> Option<Inference> {
+    pub(super) fn check_premise(&mut self, diagnosis: &mut Diagnosis) -> Option<Inference> {
         let premise = premise_of(diagnosis)?;
-        let inference = self.infer(node, premise, diagnosis);
+        let inference = self.infer(premise, diagnosis);
         if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
             strip_cause(diagnosis, against);
         }
         Some(inference)
     }
 
-    fn infer(&mut self, node: NodeId, premise: Premise, diagnosis: &Diagnosis) -> Inference {
-        if let Some(against) = self.ruled_out(node, premise, diagnosis) {
+    fn assumed(&mut self, id: FindingId) -> Option<&mut AssumedPremise> {
+        let inference = self.all.get_mut(&id)?.inference.as_mut()?;
+        if let Inference::Assumed(assumed) = inference { Some(assumed) } else { None }
+    }
+
+    fn infer(&mut self, premise: Premise, diagnosis: &Diagnosis) -> Inference {
+        if let Some(against) = self.ruled_out(premise, diagnosis) {
             return Inference::RuledOut(against);
         }
-        let Some(answers) = self.round_trips.get(node, premise) else {
+        let Some(answers) = self.round_trips.get(diagnosis.node, premise) else {
             return Inference::assumed(premise, None);
         };
         let (flow, pause) = (answers.flow, answers.pause.clone());
@@ -91,10 +95,9 @@ impl FindingTable {
         let against = Counterevidence { premise, flow, is_earlier: !is_answering };
 
         let witness = &diagnosis.witness;
-        let key = FindingKey::of(node, &diagnosis.candidate.cause, witness);
+        let key = FindingKey::of(diagnosis.node, &diagnosis.candidate.cause, witness);
         if let Some(&id) = self.by_key.get(&key)
-            && let Some(Inference::Assumed(assumed)) =
-                self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
+            && let Some(assumed) = self.assumed(id)
             && assumed.premise == premise
         {
             let is_after_answer =
@@ -117,14 +120,14 @@ impl FindingTable {
                 && pause.end.since(diagnosis.first_seen) >= PAUSE;
             let was_repeated = diagnosis.last_seen > diagnosis.first_seen;
             let has_recovered =
-                self.successes.any_after(&diagnosis.backend_key(node), diagnosis.last_seen);
+                self.successes.any_after(&diagnosis.backend_key(), diagnosis.last_seen);
             return match is_within_pause && was_repeated && has_recovered {
                 true => Inference::assumed(premise, Some((pause.end, flow))),
                 false => Inference::RuledOut(against),
             };
         }
         let is_bare = is_bare_tunnel(&diagnosis.candidate.cause);
-        if is_bare && self.may_be_answering(node, premise, diagnosis) {
+        if is_bare && self.may_be_answering(premise, diagnosis) {
             return Inference::Withheld(against);
         }
         Inference::assumed(premise, None)
@@ -132,17 +135,9 @@ impl FindingTable {
 
     /// The evidence that has already ruled the premise out for this receiver. It still holds when the flows that
     /// were answered go quiet.
-    fn ruled_out(
-        &self,
-        node: NodeId,
-        premise: Premise,
-        diagnosis: &Diagnosis,
-    ) -> Option<Counterevidence> {
-        let witness = &diagnosis.witness;
-        let keys = [
-            FindingKey::of(node, &no_reply(witness), witness),
-            FindingKey::Scan(node, diagnosis.class.client),
-        ];
+    fn ruled_out(&self, premise: Premise, diagnosis: &Diagnosis) -> Option<Counterevidence> {
+        let (node, client) = (diagnosis.node, diagnosis.class.client);
+        let keys = [no_reply_key(node, &diagnosis.witness), FindingKey::Scan(node, client)];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
             Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
             _ => None,
@@ -150,8 +145,8 @@ impl FindingTable {
     }
 
     /// Whether a tunnel that was in use may still be, though no request since this one has been seen answered.
-    fn may_be_answering(&mut self, node: NodeId, premise: Premise, diagnosis: &Diagnosis) -> bool {
-        let Some(answers) = self.round_trips.get(node, premise) else { return false };
+    fn may_be_answering(&mut self, premise: Premise, diagnosis: &Diagnosis) -> bool {
+        let Some(answers) = self.round_trips.get(diagnosis.node, premise) else { return false };
         let witness = &diagnosis.witness;
         let (Outcome::Waiting(waited) | Outcome::Unanswered { waited, .. }) = diagnosis.outcome
         else {
@@ -160,7 +155,7 @@ impl FindingTable {
         let silence = (diagnosis.first_seen + waited).since(answers.answered);
         let is_overdue = silence > answers.gap * 3 / 2;
         let used_to_work =
-            self.successes.any_before(&diagnosis.backend_key(node), diagnosis.first_seen);
+            self.successes.any_before(&diagnosis.backend_key(), diagnosis.first_seen);
         if diagnosis.is_provisional() {
             // A watch samples a busy destination every two seconds, and a warning comes after one.
             let has_stopped = silence > REGULAR || (is_overdue && used_to_work);
@@ -181,12 +176,11 @@ impl FindingTable {
     pub(super) fn remember(
         &mut self,
         id: FindingId,
-        node: NodeId,
         inference: Option<Inference>,
         diagnosis: &Diagnosis,
     ) {
         let Some(tracked) = self.all.get_mut(&id) else { return };
-        let witness = &diagnosis.witness;
+        let (node, witness) = (diagnosis.node, &diagnosis.witness);
         if matches!(diagnosis.outcome, Outcome::Unanswered { .. })
             && !diagnosis.candidate.support.is_seen()
             && let Some(request) =
@@ -206,11 +200,7 @@ impl FindingTable {
         if is_new {
             self.set_inference(id, Some(inference));
         }
-        let Some(Inference::Assumed(assumed)) =
-            self.all.get_mut(&id).and_then(|it| it.inference.as_mut())
-        else {
-            return;
-        };
+        let Some(assumed) = self.assumed(id) else { return };
         if diagnosis.is_provisional() {
             return;
         }
@@ -219,11 +209,10 @@ impl FindingTable {
         }
         // The calls for which the cause was withheld were the first of this outage.
         for other in self.by_premise.get(&(node, premise)).cloned().unwrap_or_default() {
-            if matches!(
-                self.all.get(&other),
-                Some(TrackedFinding { inference: Some(Inference::Withheld(_)), finding, .. })
-                    if finding.severity == Severity::Error
-            ) {
+            if let Some(tracked) = self.all.get(&other)
+                && let Some(Inference::Withheld(_)) = tracked.inference
+                && tracked.finding.severity == Severity::Error
+            {
                 self.merge(other, id);
             }
         }
@@ -265,8 +254,7 @@ impl FindingTable {
                 self.unanswered.remove(&(node, request));
             }
             TrafficEvidence::Answer(request, time) => {
-                if let Some(&(id, sent)) = self.unanswered.peek(&(node, request)) {
-                    self.unanswered.remove(&(node, request));
+                if let Some((id, sent)) = self.unanswered.remove(&(node, request)) {
                     self.note_late_answer(id, time.since(sent));
                 }
             }
@@ -294,11 +282,8 @@ impl FindingTable {
                     }
                 }
                 Some(Inference::Withheld(_)) if is_error && !is_own => {
-                    let against = Counterevidence {
-                        premise: trip.premise,
-                        flow: trip.flow,
-                        is_earlier: false,
-                    };
+                    let (premise, flow) = (trip.premise, trip.flow);
+                    let against = Counterevidence { premise, flow, is_earlier: false };
                     tracked.inference = Some(Inference::RuledOut(against));
                 }
                 Some(Inference::RuledOut(_)) if !is_own => {}
@@ -311,13 +296,9 @@ impl FindingTable {
     /// With no time, the trace is over and none will be.
     pub(crate) fn review(&mut self, now: Option<Time>, nodes: &impl NodeQueries) {
         let is_disproved = |tracked: &&TrackedFinding| match &tracked.inference {
-            Some(Inference::Assumed(AssumedPremise {
-                answered: Some((time, _)),
-                was_outage,
-                ..
-            })) => {
-                !was_outage
-                    && now.is_none_or(|now| now >= *time + AFTER_OUTAGE)
+            Some(Inference::Assumed(assumed)) if let Some((time, _)) = assumed.answered => {
+                !assumed.was_outage
+                    && now.is_none_or(|now| now >= time + AFTER_OUTAGE)
                     && tracked.repaired_since(nodes).is_none()
             }
             _ => false,
@@ -329,23 +310,16 @@ impl FindingTable {
     }
 
     fn withdraw(&mut self, id: FindingId) {
-        let Some(Inference::Assumed(AssumedPremise {
-            premise,
-            answered: Some((_, flow)),
-            cases,
-            ..
-        })) = self.set_inference(id, None)
-        else {
-            return;
-        };
+        let Some(Inference::Assumed(assumed)) = self.set_inference(id, None) else { return };
+        let (premise, Some((_, flow))) = (assumed.premise, assumed.answered) else { return };
         let Some(TrackedFinding { node, finding, .. }) = self.all.get(&id) else { return };
         let (node, label) = (*node, finding.node.clone());
         let against = Counterevidence { premise, flow, is_earlier: false };
-        let key_of = |witness: &Witness| FindingKey::of(node, &no_reply(witness), witness);
-        let own_key = finding.witness.as_ref().map(key_of);
-        let mut others = cases;
-        others.retain(|case| Some(key_of(&case.witness)) != own_key);
-        others.iter().for_each(|case| self.discount(id, node, case));
+        let own_key = finding.witness.as_ref().map(|witness| no_reply_key(node, witness));
+        let mut others = assumed.cases;
+        others.retain(|case| Some(no_reply_key(node, &case.witness)) != own_key);
+        others.iter_mut().for_each(|case| (case.node, case.label) = (node, label.clone()));
+        others.iter().for_each(|case| self.discount(id, case));
         if let Some(restated) = self.restate_as_no_reply(id, Some(against)) {
             self.set_inference(restated, Some(Inference::RuledOut(against)));
         }
@@ -354,9 +328,9 @@ impl FindingTable {
                 strip_cause(&mut case, against);
                 Some(Inference::RuledOut(against))
             } else {
-                self.check_premise(node, &mut case)
+                self.check_premise(&mut case)
             };
-            self.assign(node, label.as_deref(), &case, inference);
+            self.assign(&case, inference);
         }
     }
 

@@ -6,7 +6,7 @@ use super::{
     table::{FindingTable, MAX_NAMED, OpenWarning, of_any_client, unlist},
     tracked::TrackedFinding,
 };
-use crate::{diagnosis::Diagnosis, ids::NodeId};
+use crate::diagnosis::Diagnosis;
 
 impl FindingTable {
     /// Takes an exchange off the finding that its warning guessed, now that it has another.
@@ -18,17 +18,17 @@ impl FindingTable {
     }
 
     /// Takes back a final diagnosis, which is about to be counted elsewhere.
-    pub(super) fn discount(&mut self, id: FindingId, node: NodeId, diagnosis: &Diagnosis) {
+    pub(super) fn discount(&mut self, id: FindingId, diagnosis: &Diagnosis) {
         self.uncount(id, diagnosis.flow);
         let Some(tracked) = self.all.get_mut(&id) else { return };
         let is_error = diagnosis.severity == Severity::Error;
         tracked.errors = tracked.errors.saturating_sub(u64::from(is_error));
         let (keys, backend_key) =
-            (std::mem::take(&mut tracked.backend_keys), diagnosis.backend_key(node));
-        unlist(&mut self.by_service, (node, of_any_client(diagnosis.class)), id);
-        keys.into_iter()
-            .filter(|other| *other != backend_key)
-            .for_each(|other| self.add_backend_key(id, other));
+            (std::mem::take(&mut tracked.backend_keys), diagnosis.backend_key());
+        unlist(&mut self.by_service, (diagnosis.node, of_any_client(diagnosis.class)), id);
+        for other in keys.into_iter().filter(|other| *other != backend_key) {
+            self.add_backend_key(id, other);
+        }
     }
 
     /// If that was the flow's last exchange there, returns how many flows the finding has left.

@@ -27,6 +27,8 @@ const RISK: f64 = 0.001;
 struct FailureRun {
     start: Time,
     latest: Time,
+    /// That of its latest failure.
+    key: BackendKey,
     failures: u32,
     follows_success: bool,
     is_followed_promptly: bool,
@@ -41,8 +43,8 @@ impl FailureRun {
 #[derive(Clone, Default)]
 pub(super) struct Recurrence {
     first: Time,
-    /// The latest run, with the backend key of its latest failure.
-    run: Option<(FailureRun, BackendKey)>,
+    /// The latest run.
+    run: Option<FailureRun>,
     earlier_runs: u32,
     has_had_lone_failure: bool,
     /// Between any two failures in a row.
@@ -53,48 +55,41 @@ pub(super) struct Recurrence {
 
 impl Recurrence {
     pub(super) fn goes_on_at(&self, time: Time) -> bool {
-        self.run.is_some_and(|(run, _)| time.since(run.latest) <= LONGEST)
+        self.run.is_some_and(|run| time.since(run.latest) <= LONGEST)
     }
 
-    pub(super) fn note_failure(
-        &mut self,
-        backend_key: BackendKey,
-        sent: Time,
-        successes: &Successes,
-    ) {
+    pub(super) fn note_failure(&mut self, key: BackendKey, sent: Time, successes: &Successes) {
         let had_successes = std::mem::take(&mut self.successes) > 0;
-        let is_followed_promptly = successes.any_between(&backend_key, sent, sent + PROMPTLY);
+        let is_followed_promptly = successes.any_between(&key, sent, sent + PROMPTLY);
         match &mut self.run {
             None => self.first = sent,
-            Some((run, last)) => {
+            Some(run) => {
                 self.longest_gap = self.longest_gap.max(sent.since(run.latest));
                 // `successes` remembers only the six seconds before a class's latest success.
                 let is_far_apart = had_successes && sent.since(run.latest) > AFTER_OUTAGE;
-                let has_worked =
-                    |backend_key: &BackendKey| successes.any_between(backend_key, run.latest, sent);
-                if !is_far_apart && !has_worked(&backend_key) && !has_worked(last) {
+                let has_worked = |key: &BackendKey| successes.any_between(key, run.latest, sent);
+                if !is_far_apart && !has_worked(&key) && !has_worked(&run.key) {
                     run.failures = run.failures.saturating_add(1);
-                    (run.latest, *last) = (run.latest.max(sent), backend_key);
+                    (run.latest, run.key) = (run.latest.max(sent), key);
                     return;
                 }
                 self.has_had_lone_failure |= run.is_lone();
                 self.earlier_runs = self.earlier_runs.saturating_add(1);
             }
         }
-        let follows_success = self.earlier_runs > 0 || successes.any_before(&backend_key, sent);
-        let run = FailureRun {
+        self.run = Some(FailureRun {
             start: sent,
             latest: sent,
+            key,
             failures: 1,
-            follows_success,
+            follows_success: self.earlier_runs > 0 || successes.any_before(&key, sent),
             is_followed_promptly,
-        };
-        self.run = Some((run, backend_key));
+        });
     }
 
     pub(super) fn note_success(&mut self, time: Time) {
         self.successes = self.successes.saturating_add(1);
-        if let Some((run, _)) = &mut self.run {
+        if let Some(run) = &mut self.run {
             run.is_followed_promptly |= time.since(run.latest) <= PROMPTLY;
         }
     }
@@ -106,7 +101,7 @@ impl Recurrence {
 
     /// `is_state` is for a cause that hits every call while it holds, so that one success shows its end.
     pub(super) fn wait(&self, is_state: bool) -> Duration {
-        let Some((run, _)) = self.run else { return AFTER_OUTAGE };
+        let Some(run) = self.run else { return AFTER_OUTAGE };
         let is_intermittent = !is_state && (self.has_had_lone_failure || run.is_lone());
         match self.earlier_runs {
             0 if is_intermittent && self.successes < CONVINCING_SUCCESSES => AFTER_LONE_FAILURE,

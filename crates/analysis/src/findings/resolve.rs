@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::{
     table::{FindingTable, of_any_client},
-    tracked::{FindingKey, TrackedFinding},
+    tracked::TrackedFinding,
 };
 use crate::{
     diagnosis::Success,
@@ -76,11 +76,8 @@ impl TrackedFinding {
             }
             (None, _) => return false,
         };
-        now >= due
-            && !self
-                .backend_keys
-                .iter()
-                .any(|(node, class, _)| nodes.may_yet_fail(*node, *class, due))
+        let mut keys = self.backend_keys.iter();
+        now >= due && !keys.any(|(node, class, _)| nodes.may_yet_fail(*node, *class, due))
     }
 }
 
@@ -129,18 +126,13 @@ impl FindingTable {
         let mut ended: Vec<FindingId> = Vec::new();
         let is_settled = |it: &&mut TrackedFinding| it.provisional == 0 && it.held_until.is_none();
         for tracked in self.all.values_mut().filter(is_settled) {
-            let limit = match &tracked.key {
-                None => continue,
-                Some(FindingKey::Scan(..)) => SCAN_FORGOTTEN_AFTER,
-                Some(_) => FORGOTTEN_AFTER,
-            };
+            let Some(key) = &tracked.key else { continue };
+            let limit = if tracked.is_scan() { SCAN_FORGOTTEN_AFTER } else { FORGOTTEN_AFTER };
             if tracked.is_resolved(now, nodes) {
                 tracked.finding.resolved = Some(now);
                 resolved.push(tracked.finding.clone());
                 ended.push(tracked.finding.id);
-                if let Some(key) = tracked.key.clone() {
-                    self.past.insert(key, std::mem::take(&mut tracked.recurrence));
-                }
+                self.past.insert(key.clone(), std::mem::take(&mut tracked.recurrence));
             } else if now.since(tracked.finding.last_seen) >= limit {
                 ended.push(tracked.finding.id);
             }

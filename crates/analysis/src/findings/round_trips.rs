@@ -52,18 +52,15 @@ impl RoundTrips {
 
     pub(super) fn note(&mut self, node: NodeId, trip: &RoundTrip) {
         let RoundTrip { premise, flow, sent, answered, .. } = *trip;
-        let Some(known) = self.get(node, premise) else {
-            let first = Answers {
-                flow,
-                sent,
-                answered,
-                gap: Duration::ZERO,
-                pause: Time::default()..answered,
-                has_unsampled_flow: false,
-                silent: None,
-            };
-            return self.table(premise).insert((node, premise), first);
-        };
+        let known = self.table(premise).get_or_insert_mut((node, premise), || Answers {
+            flow,
+            sent,
+            answered,
+            gap: Duration::ZERO,
+            pause: Time::default()..answered,
+            has_unsampled_flow: false,
+            silent: None,
+        });
         let gap = answered.since(known.answered);
         if gap >= PAUSE {
             known.pause = known.sent..answered;

@@ -27,7 +27,6 @@ impl FindingTable {
     /// What kind of destination was called, and the key of the client's scan if the call is a part of one.
     pub(super) fn classify(
         &mut self,
-        node: NodeId,
         diagnosis: &Diagnosis,
         is_new: bool,
         is_inferred: bool,
@@ -35,17 +34,17 @@ impl FindingTable {
         if let Some(callee) = self.clients.evident_callee(diagnosis) {
             return (callee, None);
         }
-        let (client, called) = (diagnosis.class.client, diagnosis.class.service);
+        let (node, client, called) =
+            (diagnosis.node, diagnosis.class.client, diagnosis.class.service);
         let key = FindingKey::Scan(node, client);
         let was_scanning = self.by_key.contains_key(&key);
         let open = self.findings_of(node, client);
         if !was_scanning && open.is_empty() {
             self.clients.forget(node, client);
         }
-        let callee = self.clients.note_failure(node, diagnosis, is_new);
-        let is_known = self.of_class(node, diagnosis.class).any(|it| !it.is_scan());
-        let is_retried =
-            self.of_class(node, diagnosis.class).any(|it| it.finding.callee > Callee::Unknown);
+        let callee = self.clients.note_failure(diagnosis, is_new);
+        let is_known = self.of_class(diagnosis).any(|it| !it.is_scan());
+        let is_retried = self.of_class(diagnosis).any(|it| it.finding.callee > Callee::Unknown);
         let Some(source) = self.clients.get(node, client) else { return (callee, None) };
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
         let is_scanning =
@@ -101,13 +100,8 @@ impl FindingTable {
     }
 
     /// Notes that a call of the client has gone to this finding.
-    pub(super) fn note_caller(
-        &mut self,
-        id: FindingId,
-        node: NodeId,
-        client: IpAddr,
-        callee: Callee,
-    ) {
+    pub(super) fn note_caller(&mut self, id: FindingId, diagnosis: &Diagnosis, callee: Callee) {
+        let (node, client) = (diagnosis.node, diagnosis.class.client);
         let Some(tracked) = self.all.get_mut(&id) else { return };
         if tracked.is_scan() {
             return self.count_probes(id, node, client);
@@ -140,18 +134,12 @@ impl FindingTable {
     }
 
     fn count_probes(&mut self, id: FindingId, node: NodeId, client: IpAddr) {
-        let (Some(tracked), Some(source)) = (self.all.get_mut(&id), self.clients.get(node, client))
-        else {
-            return;
-        };
-        let probing = Probing {
-            source: client,
-            destinations: source.destinations,
-            addresses: source.addresses,
-        };
+        let Some(tracked) = self.all.get_mut(&id) else { return };
+        let Some(failures) = self.clients.get(node, client) else { return };
+        let (destinations, addresses) = (failures.destinations, failures.addresses);
         let remarks = &mut tracked.finding.remarks;
         remarks.retain(|remark| !matches!(remark, Remark::Probing(_)));
-        remarks.push(Remark::Probing(probing));
+        remarks.push(Remark::Probing(Probing { source: client, destinations, addresses }));
         tracked.has_new_totals = true;
     }
 

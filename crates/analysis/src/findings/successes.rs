@@ -45,11 +45,8 @@ impl Successes {
     }
 
     fn note_on(&mut self, backend_key: BackendKey, time: Time) {
-        let Some(times) = self.0.get(&backend_key) else {
-            return self
-                .0
-                .insert(backend_key, SuccessTimes { first: time, latest: time, slots: 1 });
-        };
+        let none_yet = || SuccessTimes { first: time, latest: time, slots: 0 };
+        let times = self.0.get_or_insert_mut(backend_key, none_yet);
         let latest = times.latest.max(time);
         times.slots = shifted(times.slots, slot(latest) - slot(times.latest))
             | shifted(1, slot(latest) - slot(time));

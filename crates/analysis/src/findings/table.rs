@@ -171,13 +171,13 @@ impl FindingTable {
             callee: Callee::Unknown,
             capture: None,
         };
-        let (support, backend_keys) = (Support::Observed, Vec::new());
+
         let tracked = TrackedFinding {
             finding,
             node,
             key: None,
-            support,
-            backend_keys,
+            support: Support::Observed,
+            backend_keys: Vec::new(),
             callers: Vec::new(),
             errors: 0,
             provisional: 0,
@@ -195,32 +195,24 @@ impl FindingTable {
     }
 
     /// Gives a finding the cause and all the evidence of this diagnosis, in place of what it had.
-    pub(super) fn restate(
-        &mut self,
-        id: FindingId,
-        key: FindingKey,
-        node: NodeId,
-        label: Option<&str>,
-        diagnosis: &Diagnosis,
-    ) {
+    pub(super) fn restate(&mut self, id: FindingId, key: FindingKey, diagnosis: &Diagnosis) {
+        let Diagnosis { node, candidate, .. } = diagnosis;
         let has_other_cause = self.all.get(&id).is_some_and(|it| {
-            it.key.as_ref() != Some(&key)
-                || it.node != node
-                || diagnosis.candidate.support.is_seen()
+            it.key.as_ref() != Some(&key) || it.node != *node || candidate.support.is_seen()
         });
         if has_other_cause {
             self.set_inference(id, None);
         }
         let Some(tracked) = self.all.get_mut(&id) else { return };
         let finding = &mut tracked.finding;
-        finding.cause = diagnosis.candidate.cause.clone();
-        finding.basis = diagnosis.candidate.support.basis();
+        finding.cause = candidate.cause.clone();
+        finding.basis = candidate.support.basis();
         finding.witness = Some(diagnosis.witness.clone());
         finding.remarks.clone_from(&diagnosis.remarks);
         finding.remarks.extend(matches!(key, FindingKey::Overflow(..)).then_some(Remark::Overflow));
-        finding.node = label.map(str::to_owned);
-        tracked.support = diagnosis.candidate.support;
-        tracked.node = node;
+        finding.node.clone_from(&diagnosis.label);
+        tracked.support = candidate.support;
+        tracked.node = *node;
         self.rekey(id, key);
         self.escalate(id, diagnosis);
     }
@@ -242,13 +234,7 @@ impl FindingTable {
         self.unannounced.insert(id);
     }
 
-    pub(super) fn count(
-        &mut self,
-        id: FindingId,
-        node: NodeId,
-        diagnosis: &Diagnosis,
-        is_counted: bool,
-    ) {
+    pub(super) fn count(&mut self, id: FindingId, diagnosis: &Diagnosis, is_counted: bool) {
         let Some(tracked) = self.all.get_mut(&id) else { return };
         let finding = &mut tracked.finding;
         finding.first_seen = finding.first_seen.min(diagnosis.first_seen);
@@ -258,7 +244,7 @@ impl FindingTable {
         }
         tracked.errors += u64::from(diagnosis.severity == Severity::Error);
         if !is_counted {
-            let backend_key = diagnosis.backend_key(node);
+            let backend_key = diagnosis.backend_key();
             tracked.recurrence.note_failure(backend_key, diagnosis.first_seen, &self.successes);
         }
         if let Some(flows) =
@@ -280,13 +266,11 @@ impl FindingTable {
         if diagnosis.is_provisional() {
             tracked.provisional += 1;
             let is_guess = !diagnosis.candidate.support.is_seen();
-            self.warned.insert(
-                (node, diagnosis.exchange),
-                OpenWarning { tracked: id, flow: diagnosis.flow, is_guess },
-            );
+            let warning = OpenWarning { tracked: id, flow: diagnosis.flow, is_guess };
+            self.warned.insert((diagnosis.node, diagnosis.exchange), warning);
         }
         if diagnosis.severity > Severity::Info {
-            self.add_backend_key(id, diagnosis.backend_key(node));
+            self.add_backend_key(id, diagnosis.backend_key());
         }
     }
 
@@ -303,11 +287,9 @@ impl FindingTable {
         }
     }
 
-    pub(super) fn of_class(
-        &self,
-        node: NodeId,
-        class: ExchangeClass,
-    ) -> impl Iterator<Item = &TrackedFinding> {
+    /// The findings that have hit the diagnosis's class of exchange on its node.
+    pub(super) fn of_class(&self, diagnosis: &Diagnosis) -> impl Iterator<Item = &TrackedFinding> {
+        let (node, class) = (diagnosis.node, diagnosis.class);
         let ids = self.by_service.get(&(node, of_any_client(class))).into_iter().flatten();
         ids.filter_map(|id| self.all.get(id)).filter(move |it| {
             it.backend_keys.iter().any(|(on, own, _)| (*on, *own) == (node, class))

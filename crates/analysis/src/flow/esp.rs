@@ -21,11 +21,7 @@ pub(super) fn as_hit_of(packet: &Packet, hit: &ProbeHit, facts: &Facts) -> Optio
     if last.at.skb != hit.at.skb || last.exits(facts) || last.dropped().is_some() {
         return None;
     }
-    Some(ProbeHit {
-        work: None,
-        at: hit.at.clone(),
-        headers: Headers { tunnel: Some(esp.tunnel()), ..last.headers },
-    })
+    Some(ProbeHit::new(hit.at.clone(), Headers { tunnel: Some(esp.tunnel()), ..last.headers }))
 }
 
 /// Fills in the ESP hits of a packet that is about to be emitted, from what its flow has shown by now.

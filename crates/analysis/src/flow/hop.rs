@@ -17,7 +17,7 @@ use tracer_model::{
 use super::{
     packet::{Packet, ProbeHit},
     progress::is_before,
-    state::{Flow, FlowEnds, LocalEnd},
+    state::{Flow, FlowEnds},
 };
 
 #[derive(Clone, Debug)]
@@ -93,6 +93,13 @@ pub struct PacketDrop {
     pub hit: usize,
 }
 
+impl PacketDrop {
+    /// Whether the node itself dropped it while forwarding, and neither a pod nor its receiver did.
+    pub(crate) fn is_by_node(&self) -> bool {
+        !self.dropped.in_pod && !self.at_receiver
+    }
+}
+
 impl Hop {
     pub fn new(packet: &Packet, direction: Direction, flow: &Flow, facts: &Facts) -> Self {
         let first = packet.first();
@@ -112,12 +119,10 @@ impl Hop {
             segment => headers.length - headers.payload.saturating_sub(segment),
         };
         let bridge = |link: Option<IfIndex>| Some(facts.bridge_of(link?)?.index);
-        let switched = match egress {
-            Some(hit) if hit.headers.ttl == headers.ttl => {
-                bridge(in_link).is_some_and(|came_by| bridge(hit.at.link) == Some(came_by))
-            }
-            _ => false,
-        };
+        let switched = egress.is_some_and(|hit| {
+            hit.headers.ttl == headers.ttl
+                && bridge(in_link).is_some_and(|came_by| bridge(hit.at.link) == Some(came_by))
+        });
         let last_bare_egress =
             newest_first().find(|hit| hit.is_egress() && hit.headers.tunnel.is_none());
         let is_steered_by_ovs =
@@ -128,10 +133,7 @@ impl Hop {
         Self {
             came_in: if first.is_ingress() { first.headers.tunnel.or(decrypted) } else { None },
             is_steered_by_ovs,
-            is_redirected: packet
-                .hits
-                .iter()
-                .any(|hit| matches!(&hit.work, Some(effect) if effect.is_redirected)),
+            is_redirected: packet.hits.iter().any(ProbeHit::is_redirected),
             is_in_ovs: packet.is_in_ovs,
             was_upcalled: matches!(before_drop, Some(Point::Upcall { is_miss: true })),
             time: first.at.time,
@@ -161,6 +163,11 @@ impl Hop {
             Disposition::Dropped(drop) => Some(drop),
             _ => None,
         }
+    }
+
+    /// Its outermost tuple, which is the one that routes and rules see.
+    pub(crate) fn wire(&self) -> Tuple {
+        self.tunnel.map_or(self.tuple, |tunnel| tunnel.outer)
     }
 
     /// Whether it got through the node. Its receiver may still have thrown it away.
@@ -325,7 +332,7 @@ fn disposition(
     // A plain capture does not say which addresses are the node's, so there any may be.
     let is_for_node = (facts.is_local(receiver.dst) || facts.is_packets_only())
         && (flow.two_way || !expects_answer || is_served_by_node(receiver.destination(), facts));
-    let is_for_proxy = flow.local_end == Some(LocalEnd::that_receives(direction));
+    let is_for_proxy = flow.sent_by_node == Some(direction.opposite());
     let came_in_decapsulated =
         || packet.hits.iter().any(|hit| hit.is_ingress() && hit.headers.tunnel.is_none());
     let is_local = (is_for_node || is_for_proxy) && !packet.is_in_ovs && came_in_decapsulated();

@@ -84,6 +84,10 @@ impl ProbeHit {
         matches!(self.at.point, Point::Egress)
     }
 
+    pub(super) fn is_redirected(&self) -> bool {
+        self.work.as_ref().is_some_and(|effect| effect.is_redirected)
+    }
+
     /// Whether it shows that the node's own stack sent the packet.
     pub(super) fn is_from_stack(&self, facts: &Facts) -> bool {
         let lacks_skb_iif =
@@ -146,6 +150,11 @@ impl ProbeHit {
         let is_new_packet = has_just_come_in || (is_from_node && earlier.is_ingress());
         self.headers.transport != Transport::Other && !is_new_packet
     }
+}
+
+/// A packet's tuple before NAT: its entry's tuple for the packet's direction.
+pub(super) fn tuple_before_nat(entry: &CtEntry) -> Tuple {
+    if entry.is_reply { entry.reply } else { entry.original }
 }
 
 /// How much of a packet has been turned into steps, so that a packet that is emitted again repeats none.

@@ -5,12 +5,11 @@
 
 use tracer_model::{
     facts::Facts,
-    net::Tuple,
     record::{BpfProgram, Hook, Point},
 };
 
 use super::{
-    packet::{BpfEffect, ProbeHit},
+    packet::{BpfEffect, ProbeHit, tuple_before_nat},
     state::Flow,
 };
 
@@ -32,12 +31,12 @@ pub(super) fn effect_between(
         programs = facts.programs_at(hit.at.link, Hook::AFTER_EGRESS);
     }
     let (before, after) = (earlier.headers.tuple, hit.headers.tuple);
-    let by_rules = translation_by_rules(hit, flow, facts).filter(|_| !is_redirected);
+    let (source_by_rules, destination_by_rules) =
+        if is_redirected { (false, false) } else { translation_by_rules(hit, flow, facts) };
     let effect = BpfEffect {
-        has_rewritten_source: before.source() != after.source()
-            && !by_rules.is_some_and(|it| it.source),
+        has_rewritten_source: before.source() != after.source() && !source_by_rules,
         has_rewritten_destination: before.destination() != after.destination()
-            && !by_rules.is_some_and(|it| it.destination),
+            && !destination_by_rules,
         is_redirected,
         programs,
     };
@@ -67,28 +66,17 @@ fn is_redirected(earlier: &ProbeHit, hit: &ProbeHit, facts: &Facts) -> bool {
     hit.at.route_link.is_none() && !is_bridged && !facts.is_stacked(to)
 }
 
-/// Which ends of a packet netfilter or IPVS rewrites.
-#[derive(Clone, Copy)]
-struct NatEnds {
-    source: bool,
-    destination: bool,
-}
-
-fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> Option<NatEnds> {
+/// Whether netfilter or IPVS rewrites the packet's source, and whether its destination.
+fn translation_by_rules(hit: &ProbeHit, flow: &Flow, facts: &Facts) -> (bool, bool) {
     if let Some(entry) = hit.ct_entry().filter(|entry| entry.translates()) {
-        let (before, after): (Tuple, Tuple) = match entry.is_reply {
-            true => (entry.reply, entry.original.reversed()),
-            false => (entry.original, entry.reply.reversed()),
-        };
-        return Some(NatEnds {
-            source: before.source() != after.source(),
-            destination: before.destination() != after.destination(),
-        });
+        let before = tuple_before_nat(entry);
+        let after = if entry.is_reply { entry.original } else { entry.reply }.reversed();
+        return (before.source() != after.source(), before.destination() != after.destination());
     }
     // Where conntrack's entries cannot be read, the NAT rules and IPVS's services are all that there is to go by.
     let has_rule =
         flow.nat.iter().chain(&hit.at.nat).any(|nat| nat.dnat.is_some() || nat.snat.is_some());
     let is_translated = has_rule || facts.virtual_service(flow.ends.service()).is_some();
-    Some(NatEnds { source: true, destination: true })
-        .filter(|_| is_translated && hit.ct_entry().is_none())
+    let may_be_either = is_translated && hit.ct_entry().is_none();
+    (may_be_either, may_be_either)
 }

@@ -63,26 +63,6 @@ pub(super) struct EspExit {
     pub esp: Esp,
 }
 
-/// The end of a flow that a local `IP_TRANSPARENT` socket holds, under an address that is not the node's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum LocalEnd {
-    Client,
-    Server,
-}
-
-impl LocalEnd {
-    pub(super) fn that_sends(direction: Direction) -> Self {
-        match direction {
-            Direction::Original => Self::Client,
-            Direction::Reply => Self::Server,
-        }
-    }
-
-    pub(super) fn that_receives(direction: Direction) -> Self {
-        Self::that_sends(direction.opposite())
-    }
-}
-
 #[derive(Debug)]
 pub struct Flow {
     pub id: FlowId,
@@ -117,8 +97,8 @@ pub struct Flow {
     is_translated_elsewhere: bool,
     /// How its last packet in each direction left, if IPsec had encrypted that.
     pub(super) esp_exits: Option<Box<[Option<EspExit>; 2]>>,
-    /// The end that the node's own stack holds, if its address does not show that.
-    pub(super) local_end: Option<LocalEnd>,
+    /// The direction in which a local `IP_TRANSPARENT` socket sends, under an address that is not the node's.
+    pub(super) sent_by_node: Option<Direction>,
     /// The connection on the other side of a transparent proxy, if that has the same tuple.
     pub(super) other_side: Option<FlowId>,
     /// Its first packet that was seen was a reply, so `forward` means from the server to the client.
@@ -165,7 +145,7 @@ impl Flow {
             has_program_snat: false,
             is_translated_elsewhere: false,
             esp_exits: None,
-            local_end: None,
+            sent_by_node: None,
             other_side: None,
             first_seen_in_reply,
             opening_seq: match hit.headers.transport {
@@ -191,10 +171,8 @@ impl Flow {
         }
         let offered = self.nat.as_ref()?.offered.as_ref()?.iter();
         let proto = self.ends.original.proto;
-        Some((
-            Engine::Netfilter,
-            offered.map(|to| Endpoint::new(to.ip(), to.port(), proto)).collect(),
-        ))
+        let backends = offered.map(|to| Endpoint::new(to.ip(), to.port(), proto));
+        Some((Engine::Netfilter, backends.collect()))
     }
 
     /// Whether it is known, and not guessed from the ports, which end is the client.

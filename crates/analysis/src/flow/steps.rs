@@ -12,16 +12,14 @@ use tracer_model::{
     facts::Facts,
     net::{Direction, IfIndex, Tuple},
     packet::Tunnel,
-    record::{
-        Call, CallState, CtEntry, Dropped, Esp, LinkKind, Namespace, PodSide, Point, Tracking,
-    },
+    record::{Call, CallState, Dropped, Esp, LinkKind, PodSide, Point, Tracking},
     rule::{Action, Explanation},
     time::Time,
 };
 
 use super::{
     hop::{Disposition, Hop, dropping_rule},
-    packet::{Packet, ProbeHit, StepCursor},
+    packet::{Packet, ProbeHit, StepCursor, tuple_before_nat},
     state::Flow,
 };
 
@@ -163,16 +161,13 @@ impl StepBuilder<'_> {
             let device = packet.hits[..at].iter().rfind(|hit| hit.is_egress());
             self.push(StepKind::Encap, at).link = device.and_then(|hit| hit.at.link);
         }
-        if matches!(&hit.work, Some(effect) if effect.is_redirected) {
+        if hit.is_redirected() {
             self.push(StepKind::Redirect, at).decision = Some(by_program(Verdict::Redirect));
         }
+        let is_undirected = |kind: &LinkKind| *kind == LinkKind::Undirected;
         let kind = match &hit.at.point {
             Point::Ingress => StepKind::Ingress,
-            Point::Egress
-                if self.facts.link_is(hit.at.link, |kind| *kind == LinkKind::Undirected) =>
-            {
-                StepKind::Seen
-            }
+            Point::Egress if self.facts.link_is(hit.at.link, is_undirected) => StepKind::Seen,
             Point::Egress => StepKind::Egress,
             Point::Drop(_) => StepKind::Drop,
             Point::Upcall { .. } => StepKind::Upcall,
@@ -205,10 +200,8 @@ impl StepBuilder<'_> {
 
     /// Adds the steps of the user's chosen kernel functions that the packet reached before the hit with this index.
     fn functions_up_to(&mut self, hits: usize) {
-        let packet = self.packet;
-        for call in
-            packet.functions[self.cursor.functions..].iter().take_while(|call| call.hits <= hits)
-        {
+        let unseen = &self.packet.functions[self.cursor.functions..];
+        for call in unseen.iter().take_while(|call| call.hits <= hits) {
             self.cursor.functions += 1;
             self.rewrite_before_function(call.tuple, call.time, hits);
             let step = self.push(StepKind::Function, call.hits.saturating_sub(1));
@@ -291,31 +284,21 @@ impl StepBuilder<'_> {
         match self.hop.disposition {
             _ if self.facts.is_packets_only() => {}
             Disposition::Unsent(state) => {
-                let (Some(pod), called) = (self.hop.in_link, self.hop.tuple.destination()) else {
-                    return;
-                };
-                let failed_before_sending = matches!(
+                let Some(pod) = self.hop.in_link else { return };
+                // These fail before the pod's rules see a packet.
+                if !matches!(
                     state,
                     CallState::NoRoute | CallState::NoFreePort | CallState::Denied(_)
-                );
-                if let Some(redirect) =
-                    self.facts.redirect(Namespace::Pod(pod), PodSide::Outbound, called)
-                    && !failed_before_sending
-                {
-                    self.redirect(pod, redirect, last);
+                ) {
+                    self.redirect(pod, PodSide::Outbound, last);
                 }
                 if state == CallState::Established {
                     self.push(StepKind::Deliver, last);
                 }
             }
             Disposition::Left(link) if self.facts.is_pod_link(link) => {
-                let called = self.hop.tuple.destination();
-                if self.packet.first().at.time == self.flow.first_seen
-                    && let Some(redirect) =
-                        self.facts.redirect(Namespace::Pod(link), PodSide::Inbound, called)
-                    && redirect.is_certain
-                {
-                    self.redirect(link, redirect, last);
+                if self.packet.first().at.time == self.flow.first_seen {
+                    self.redirect(link, PodSide::Inbound, last);
                 }
                 let step = self.push(StepKind::Deliver, last);
                 (step.link, step.tunnel) = (Some(link), None);
@@ -337,11 +320,6 @@ impl StepBuilder<'_> {
 /// An ICMP error and a later fragment belong to a flow without having its tuple.
 fn has_ports_of_flow(hit: &ProbeHit) -> bool {
     hit.headers.error().is_none() && !hit.headers.fragment.is_later()
-}
-
-/// The packet's tuple before NAT: the entry's tuple for the packet's direction.
-fn tuple_before_nat(entry: &CtEntry) -> Tuple {
-    if entry.is_reply { entry.reply } else { entry.original }
 }
 
 fn by_program(verdict: Verdict) -> Decision {

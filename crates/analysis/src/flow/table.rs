@@ -34,7 +34,7 @@ fn looks_like_reply(hit: &ProbeHit) -> bool {
 }
 
 #[derive(Default)]
-pub(super) struct FlowTable {
+pub(crate) struct FlowTable {
     flows: Numbered<FlowId, Box<Flow>>,
     /// The flag says whether a packet from the key's lower end to its higher travels forward.
     keys: FxHashMap<TupleKey, (FlowId, bool)>,
@@ -43,11 +43,11 @@ pub(super) struct FlowTable {
 }
 
 impl FlowTable {
-    pub(super) fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
+    pub(crate) fn get(&mut self, id: FlowId) -> Option<&mut Flow> {
         self.flows.get_mut(id).map(AsMut::as_mut)
     }
 
-    pub(super) fn peek(&self, id: FlowId) -> Option<&Flow> {
+    pub(crate) fn peek(&self, id: FlowId) -> Option<&Flow> {
         self.flows.get(id).map(AsRef::as_ref)
     }
 
@@ -84,7 +84,7 @@ impl FlowTable {
     }
 
     /// Notes that watch mode has stopped sampling a flow. A later packet with any of its tuples starts a new flow.
-    pub(super) fn stop_sampling(&mut self, tuple: Tuple) {
+    pub(crate) fn stop_sampling(&mut self, tuple: Tuple) {
         let Some(flow) = self.find(tuple).and_then(|(id, _)| self.flows.get_mut(id)) else {
             return;
         };
@@ -114,19 +114,19 @@ impl FlowTable {
     }
 
     /// Removes the flows that have had no packet since this time, and have nothing left to judge.
-    pub(super) fn forget_idle(&mut self, since: Time) {
+    pub(crate) fn forget_idle(&mut self, since: Time) {
         self.flows.retain(|flow| flow.last_seen >= since || flow.progress.open_exchanges > 0);
         self.keys.retain(|_, (id, _)| self.flows.get(*id).is_some());
         self.queue.retain(|id| self.flows.get(*id).is_some());
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Flow> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Flow> {
         self.flows.values().map(AsRef::as_ref)
     }
 
     /// Removes a flow if there are too many, and says whether it was still active. A flow with an open
     /// exchange stays until that has been judged, and there are fewer of those than flows are kept.
-    pub(super) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
+    pub(crate) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
         while self.flows.len() > MAX_FLOWS {
             let id = self.queue.pop_front()?;
             let flow = self.flows.get_mut(id)?;

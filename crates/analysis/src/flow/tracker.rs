@@ -12,7 +12,7 @@ use tracer_model::{
     finding::FlowId,
     net::{Direction, Endpoint},
     packet::Fingerprint,
-    record::{Call, Observation, Point, SamplingEnd, SkbId},
+    record::{Call, Observation, Point, SkbId},
     time::Time,
 };
 
@@ -22,7 +22,6 @@ use super::{
     numbered::Numbered,
     packet::{FunctionCall, MAX_FUNCTIONS, Packet, PacketId, ProbeHit},
     programs,
-    state::{Flow, LocalEnd},
     table::FlowTable,
     transparent::is_sent_transparently,
 };
@@ -47,7 +46,7 @@ pub(crate) fn before_change(change: Time) -> Time {
 
 #[derive(Default)]
 pub(crate) struct Tracker {
-    flows: FlowTable,
+    pub flows: FlowTable,
     packets: Numbered<PacketId, Box<Packet>>,
     /// The packets that are yet to be emitted, oldest first.
     lingering: VecDeque<PacketId>,
@@ -70,31 +69,6 @@ pub(crate) struct Tracker {
 }
 
 impl Tracker {
-    pub(crate) fn flow(&mut self, id: FlowId) -> Option<&mut Flow> {
-        self.flows.get(id)
-    }
-
-    pub(crate) fn peek(&self, id: FlowId) -> Option<&Flow> {
-        self.flows.peek(id)
-    }
-
-    pub(crate) fn flows(&self) -> impl Iterator<Item = &Flow> {
-        self.flows.iter()
-    }
-
-    pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
-        self.flows.stop_sampling(end.tuple);
-    }
-
-    pub(crate) fn forget_idle(&mut self, since: Time) {
-        self.flows.forget_idle(since);
-    }
-
-    /// Evicts a flow if the table is over its limit, and says whether that flow was still active.
-    pub(crate) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {
-        self.flows.evict(now)
-    }
-
     pub(crate) fn observation(
         &mut self,
         observation: &Observation,
@@ -104,16 +78,7 @@ impl Tracker {
         let Observation { context, bytes, headers } = observation;
         let mut hit = ProbeHit::new(context.clone(), *headers);
         if let Point::Function(name) = &hit.at.point {
-            return self.add_function_call(
-                FunctionCall {
-                    name: name.clone(),
-                    time: hit.at.time,
-                    link: hit.at.link,
-                    tuple: hit.headers.tuple,
-                    hits: 0,
-                },
-                &hit,
-            );
+            return self.add_function_call(name.clone(), &hit);
         }
         if is_consumed(&hit) || (hit.at.point == Point::Rewritten && !self.replace_egress(&mut hit))
         {
@@ -144,7 +109,7 @@ impl Tracker {
                 (original, found)
             }
         };
-        let id = known.unwrap_or_else(|| self.begin(&hit, (flow, forward), facts));
+        let id = known.unwrap_or_else(|| self.begin(&hit, flow, forward, facts));
         if facts.has_link_programs() {
             self.note_programs(&mut hit, id, facts);
         }
@@ -170,7 +135,9 @@ impl Tracker {
 
     /// A chosen kernel function is kept apart from the packet's hits, so that asking to see it changes no
     /// diagnosis.
-    fn add_function_call(&mut self, call: FunctionCall, hit: &ProbeHit) {
+    fn add_function_call(&mut self, name: Arc<str>, hit: &ProbeHit) {
+        let (time, link, tuple) = (hit.at.time, hit.at.link, hit.headers.tuple);
+        let call = FunctionCall { name, time, link, tuple, hits: 0 };
         let fingerprint = hit.headers.fingerprint();
         let packet = self.skbs.get(&hit.at.skb).and_then(|id| self.packets.get_mut(*id));
         match packet {
@@ -221,10 +188,9 @@ impl Tracker {
             let is_own = |call: &FunctionCall| {
                 *fingerprint == hit.headers.fingerprint() && hit.at.time.since(call.time) < LINGER
             };
-            std::mem::take(calls)
-                .into_iter()
-                .filter(is_own)
-                .for_each(|call| packet.add_function(call));
+            for call in std::mem::take(calls).into_iter().filter(is_own) {
+                packet.add_function(call);
+            }
         }
         packet.is_in_ovs = facts.enters_ovs(&hit.at);
         packet.hits.push(hit);
@@ -233,12 +199,12 @@ impl Tracker {
     /// The packet that this hit's skb is a clone of. Of several with the same fingerprint, it is the oldest that
     /// has not been at this interface and hook yet.
     fn packet_of_clone(
-        &mut self,
+        &self,
         hit: &ProbeHit,
         (flow, forward): (FlowId, bool),
         facts: &Facts,
     ) -> Option<PacketId> {
-        let recent = self.flows.get(flow)?.recent;
+        let recent = self.flows.peek(flow)?.recent;
         // A clone can show at ingress only on a bridge, an Open vSwitch port or a tunnel device. Elsewhere a new
         // skb is a new packet.
         let comes_from_outside = hit.is_ingress()
@@ -253,7 +219,7 @@ impl Tracker {
 
     /// Whether a routing loop has brought a recent packet back, with a lower TTL. A sender's own retransmission
     /// starts with the full TTL again.
-    fn is_looped(&mut self, hit: &ProbeHit, (flow, forward): (FlowId, bool)) -> bool {
+    fn is_looped(&mut self, hit: &ProbeHit, flow: FlowId, forward: bool) -> bool {
         let Some(flow) = self.flows.get(flow) else { return false };
         let highest = &mut flow.highest_ttl[flow.direction(forward) as usize];
         *highest = hit.headers.ttl.max(*highest);
@@ -268,38 +234,29 @@ impl Tracker {
         })
     }
 
-    fn begin(
-        &mut self,
-        hit: &ProbeHit,
-        (flow, forward): (FlowId, bool),
-        facts: &Facts,
-    ) -> PacketId {
+    fn begin(&mut self, hit: &ProbeHit, flow: FlowId, forward: bool, facts: &Facts) -> PacketId {
         self.last_id += 1;
         let id = PacketId(self.last_id);
-        let hits = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2));
-        let (cursor, is_looped) = (Default::default(), self.is_looped(hit, (flow, forward)));
-        self.packets.insert(
+        let packet = Packet {
             id,
-            Box::new(Packet {
-                id,
-                flow,
-                forward,
-                hits,
-                functions: Vec::new(),
-                dns: None,
-                call: None,
-                shown: false,
-                cursor,
-                held: false,
-                is_in_ovs: false,
-                is_looped,
-            }),
-        );
+            flow,
+            forward,
+            hits: self.spare.pop().unwrap_or_else(|| Vec::with_capacity(2)),
+            functions: Vec::new(),
+            dns: None,
+            call: None,
+            shown: false,
+            cursor: Default::default(),
+            held: false,
+            is_in_ovs: false,
+            is_looped: self.is_looped(hit, flow, forward),
+        };
+        self.packets.insert(id, Box::new(packet));
         self.lingering.push_back(id);
         if let Some(flow) = self.flows.get(flow) {
             flow.add_packet(id, forward);
             if is_sent_transparently(hit, facts) {
-                flow.local_end = Some(LocalEnd::that_sends(flow.direction(forward)));
+                flow.sent_by_node = Some(flow.direction(forward));
             }
         }
         id

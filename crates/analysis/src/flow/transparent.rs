@@ -7,11 +7,11 @@
 //! The proxy may also connect to the server from the client's own address and port. Two connections then share one
 //! tuple, and a packet's connection is told only by whether the node sent it.
 
-use tracer_model::{facts::Facts, finding::FlowId, net::Direction, record::CtEntry};
+use tracer_model::{facts::Facts, finding::FlowId, net::Direction};
 
 use super::{
-    packet::ProbeHit,
-    state::{Flow, LocalEnd},
+    packet::{ProbeHit, tuple_before_nat},
+    state::Flow,
     table::FlowTable,
 };
 
@@ -19,19 +19,19 @@ use super::{
 pub(super) fn is_sent_transparently(hit: &ProbeHit, facts: &Facts) -> bool {
     // A REJECT rule sends these from the server's address too, but from no socket.
     let is_refusal = || hit.headers.error().is_some() || hit.headers.transport.tcp_flags().rst();
-    let before_nat = |it: &CtEntry| if it.is_reply { it.reply.src } else { it.original.src };
+
     // An skb that is first seen as it is freed may have come in, and not got as far as being given an `skb_iif`.
     hit.is_from_stack(facts)
         && hit.dropped().is_none()
         && !is_refusal()
-        && !facts.is_local(hit.ct_entry().map_or(hit.headers.tuple.src, before_nat))
+        && !facts.is_local(hit.ct_entry().map_or(hit.headers.tuple, tuple_before_nat).src)
 }
 
 impl Flow {
     /// Whether the packets seen so far rule out that the node sends this flow's packets in this direction.
     fn comes_from_elsewhere(&self, direction: Direction) -> bool {
-        match self.local_end {
-            Some(end) => end != LocalEnd::that_sends(direction),
+        match self.sent_by_node {
+            Some(own) => own != direction,
             None => self.two_way || self.is_forward(direction),
         }
     }
@@ -65,19 +65,15 @@ impl FlowTable {
         }
         let other = other.id;
         let new = self.create_in_direction(hit, direction);
-        self.pair(new, LocalEnd::that_sends(direction), other);
+        self.pair(new, direction, other);
         (new, true)
     }
 
-    /// Makes two flows the two sides of one proxy, which holds this `end` of the first.
-    pub(super) fn pair(&mut self, one: FlowId, end: LocalEnd, other: FlowId) {
-        let other_end = match end {
-            LocalEnd::Client => LocalEnd::Server,
-            LocalEnd::Server => LocalEnd::Client,
-        };
-        for (id, end, other) in [(one, end, other), (other, other_end, one)] {
+    /// Makes two flows the two sides of one proxy, which sends in this direction of the first.
+    pub(super) fn pair(&mut self, one: FlowId, sent: Direction, other: FlowId) {
+        for (id, sent, other) in [(one, sent, other), (other, sent.opposite(), one)] {
             if let Some(flow) = self.get(id) {
-                (flow.local_end, flow.other_side) = (Some(end), Some(other));
+                (flow.sent_by_node, flow.other_side) = (Some(sent), Some(other));
             }
         }
     }

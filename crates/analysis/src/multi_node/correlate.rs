@@ -33,6 +33,7 @@ pub(crate) struct CommonIds {
 }
 
 /// What one node saw of a flow.
+#[derive(Default)]
 pub(crate) struct FlowOnNode {
     pub node: NodeId,
     /// The node dropped a packet of it, short of its receiver.
@@ -46,16 +47,6 @@ pub(crate) struct FlowOnNode {
 }
 
 impl FlowOnNode {
-    fn new(node: NodeId) -> Self {
-        Self {
-            node,
-            has_dropped: false,
-            last: Default::default(),
-            earlier: Vec::new(),
-            arrival: None,
-        }
-    }
-
     /// The packets that another node may have missed.
     pub(crate) fn departures(&self) -> impl Iterator<Item = &DepartedPacket> {
         self.earlier.iter().chain(self.last.as_flattened().iter().flatten())
@@ -138,19 +129,18 @@ impl Correlator {
         common: impl Fn(Time) -> Time,
     ) -> CommonIds {
         let on = |side| move |hit: &&ProbeHit| WireDirection::of(&hit.at, facts) == Some(side);
-        let arriving = if packet.is_resumed() {
-            None
-        } else {
-            packet.hits.iter().find(on(WireDirection::Arriving))
-        };
+        let arriving =
+            packet.hits.iter().find(on(WireDirection::Arriving)).filter(|_| !packet.is_resumed());
         let has_left = matches!(hop.disposition, Disposition::Left(_));
         let is_undirected = packet.hits.iter().any(|hit| on(WireDirection::Undirected)(&hit));
         let exit = if is_undirected { WireDirection::Undirected } else { WireDirection::Leaving };
         let leaving = if has_left { packet.hits.iter().rfind(on(exit)) } else { None };
         let edges = [(WireDirection::Arriving, arriving), (exit, leaving)];
         let sighting = |hit: &ProbeHit| WireSighting::new(node, common(hit.at.time), &hit.headers);
-        let [before, after] = edges
-            .map(|(side, hit)| self.other_end((WireHash::of(&hit?.headers), side), sighting(hit?)));
+        let [before, after] = edges.map(|(side, hit)| {
+            let (hash, own) = (WireHash::of(&hit?.headers), sighting(hit?));
+            side.counterparts().iter().find_map(|&other| self.take_end((hash, other), own))
+        });
 
         // A plain capture begins anywhere in a flow, and does not tell the node's pods from other machines.
         let at_edge = arriving.or(leaving.filter(|_| facts.is_packets_only()));
@@ -164,10 +154,10 @@ impl Correlator {
                 && (other_end.is_none()
                     || (is_undirected && WireHash::is_distinctive(&hit.headers)))
             {
-                self.await_end(
-                    (WireHash::of(&hit.headers), side),
-                    PendingSighting { sighting: sighting(hit), ids },
-                );
+                let key = (WireHash::of(&hit.headers), side);
+                let ends = self.ends.get_or_insert_mut(key, || VecDeque::with_capacity(1));
+                ends.drain(..ends.len().saturating_sub(MAX_BURST));
+                ends.push_back(PendingSighting { sighting: sighting(hit), ids });
             }
         }
         if let Some(hit) = leaving {
@@ -179,7 +169,7 @@ impl Correlator {
             on_nodes.iter().position(|on_node| on_node.node == node).unwrap_or(on_nodes.len());
         if place == on_nodes.len() {
             on_nodes.reserve_exact(1);
-            on_nodes.push(FlowOnNode::new(node));
+            on_nodes.push(FlowOnNode { node, ..FlowOnNode::default() });
             let picks_backend = flow.ends.has_dnat() && !facts.is_packets_only();
             flow.progress.counted_elsewhere = place > 0 && !picks_backend;
         }
@@ -195,12 +185,10 @@ impl Correlator {
             let departure =
                 DepartedPacket { time: at.time, direction, link: at.link, headers: *headers };
             let has_data = packet.first().headers.payload > 0;
-            if let Some(before) =
-                on_node.last[direction as usize][usize::from(has_data)].replace(departure)
-                && self
-                    .arrival_cutoffs
-                    .iter()
-                    .any(|it| (common(before.time)..common(at.time)).contains(it))
+            let last = &mut on_node.last[direction as usize][usize::from(has_data)];
+            if let Some(before) = last.replace(departure)
+                && let between = (common(before.time)..common(at.time))
+                && self.arrival_cutoffs.iter().any(|it| between.contains(it))
             {
                 on_node.earlier.push(before);
             }
@@ -230,14 +218,6 @@ impl Correlator {
         CommonIds { flow, packet: known.unwrap_or_else(|| PacketId(next(&mut self.last.1))) }
     }
 
-    fn other_end(
-        &mut self,
-        (hash, side): (WireHash, WireDirection),
-        own: WireSighting,
-    ) -> Option<PendingSighting> {
-        side.counterparts().iter().find_map(|&other| self.take_end((hash, other), own))
-    }
-
     fn take_end(
         &mut self,
         key: (WireHash, WireDirection),
@@ -253,16 +233,6 @@ impl Correlator {
         })?;
         ends[place].sighting.is_paired = true;
         if is_exact { ends.remove(place) } else { Some(ends[place]) }
-    }
-
-    fn await_end(&mut self, key: (WireHash, WireDirection), end: PendingSighting) {
-        match self.ends.get(&key) {
-            Some(ends) => {
-                ends.drain(..ends.len().saturating_sub(MAX_BURST));
-                ends.push_back(end);
-            }
-            None => self.ends.insert(key, [end].into()),
-        }
     }
 }
 

@@ -82,16 +82,11 @@ impl CrossCheck {
     ) {
         // Whatever follows a warning must not overtake it.
         let wait = match &report {
-            ExchangeResult::Diagnosed(it)
-                if is_guess(node, it, correlator) && it.severity == Severity::Error =>
-            {
-                ERROR_WAIT
-            }
-            ExchangeResult::Diagnosed(it)
-                if !is_guess(node, it, correlator) && it.is_provisional() =>
-            {
-                Duration::ZERO
-            }
+            ExchangeResult::Diagnosed(it) => match is_guess(node, it, correlator) {
+                true if it.severity == Severity::Error => ERROR_WAIT,
+                false if it.is_provisional() => Duration::ZERO,
+                _ => WARNING_WAIT,
+            },
             _ => WARNING_WAIT,
         };
         self.submitted += 1;
@@ -121,7 +116,7 @@ impl CrossCheck {
         {
             match first.remove() {
                 (node, ExchangeResult::Diagnosed(diagnosis)) => {
-                    self.check_across_nodes(node, *diagnosis, traced, findings)
+                    self.check(node, *diagnosis, traced, findings)
                 }
                 (node, ExchangeResult::Abandoned(exchange)) => findings.abandon(node, exchange),
                 (_, ExchangeResult::Worked(_)) => {}
@@ -129,7 +124,7 @@ impl CrossCheck {
         }
     }
 
-    fn check_across_nodes(
+    fn check(
         &mut self,
         node: NodeId,
         mut diagnosis: Diagnosis,

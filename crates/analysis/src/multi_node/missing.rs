@@ -49,12 +49,8 @@ impl Arrivals {
     pub(super) fn note(&mut self, node: NodeId, observation: &Observation) {
         let Observation { context, headers, .. } = observation;
         self.packets.insert((node, WireHash::of(headers)), ());
-        let last = LastArrival {
-            time: context.time,
-            transport: headers.transport,
-            payload: headers.payload,
-        };
-        self.flows.insert((node, headers.tuple), last);
+        let (time, transport, payload) = (context.time, headers.transport, headers.payload);
+        self.flows.insert((node, headers.tuple), LastArrival { time, transport, payload });
     }
 
     pub(super) fn note_coverage(&mut self, node: NodeId, time: Time) {
@@ -99,15 +95,10 @@ pub(super) fn look_for_missing_packet(
     arrivals: &Arrivals,
     traced: TracedNodes,
 ) {
-    let mut all = Vec::new();
-    for on_node in on_nodes {
-        all.extend(
-            on_node
-                .departures()
-                .filter_map(|it| missed(on_node.node, it, on_nodes, arrivals, traced)),
-        );
-    }
-    let Some(missing) = all.into_iter().min_by_key(|it| {
+    let all = on_nodes.iter().flat_map(|on| {
+        on.departures().filter_map(|it| missed(on.node, it, on_nodes, arrivals, traced))
+    });
+    let Some(missing) = all.min_by_key(|it| {
         let is_outside = !outside(it.to, it.time, traced).is_zero();
         let is_blind = why_not_captured(it, arrivals, traced).is_some();
         (is_blind, is_outside, traced.skew.common(it.from, it.packet.time))
@@ -198,9 +189,6 @@ fn why_not_captured(
     if would_match || missing.is_followed {
         return None;
     }
-    Some(Remark::ReceiverFiltered {
-        node,
-        subject: start.subject.clone(),
-        address: headers.tuple.dst,
-    })
+    let subject = start.subject.clone();
+    Some(Remark::ReceiverFiltered { node, subject, address: headers.tuple.dst })
 }

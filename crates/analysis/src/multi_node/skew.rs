@@ -114,12 +114,11 @@ impl Skew {
             let unknown = SampleDirection::Unknown {
                 is_from_lower_address: sighting.is_from_lower_address(),
             };
+            let is_arrival =
+                side == WireDirection::Arriving || other_side == WireDirection::Leaving;
             let (direction, is_second) = match (side, other_side) {
                 (WireDirection::Undirected, WireDirection::Undirected) => (unknown, id > other),
-                _ => (
-                    SampleDirection::FirstToSecond,
-                    side == WireDirection::Arriving || other_side == WireDirection::Leaving,
-                ),
+                _ => (SampleDirection::FirstToSecond, is_arrival),
             };
             return match is_second {
                 true => self.sample((other, id, direction), later),

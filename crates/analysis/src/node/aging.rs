@@ -20,11 +20,12 @@ impl NodeState {
             return;
         }
         self.last_sweep = now;
-        self.tracker.forget_idle(now - IDLE);
+        self.tracker.flows.forget_idle(now - IDLE);
         if self.backends.len() > ROWS_KEPT {
-            let of_flows = self.tracker.flows().filter_map(|flow| flow.progress.attempt.as_ref());
+            let of_flows =
+                self.tracker.flows.iter().filter_map(|flow| flow.progress.attempt.as_ref());
             let of_exchanges = self.exchanges.iter().filter_map(|it| it.attempt.as_ref());
-            let used: FxHashSet<_> = of_flows.chain(of_exchanges).map(|it| it.row()).collect();
+            let used: FxHashSet<_> = of_flows.chain(of_exchanges).map(|it| it.row).collect();
             self.backends.retain(|row| used.contains(row));
         }
     }

@@ -18,6 +18,7 @@ use crate::{
     exchange::{Exchange, Harm, RequestKind},
     flow::{Disposition, Hop, Packet},
     ids::ExchangeClass,
+    losses::LossCount,
 };
 
 /// TCP's minimum retransmission time-out. A loss that is repaired sooner is ordinary congestion control.
@@ -49,16 +50,11 @@ impl NodeState {
     }
 
     pub(super) fn worked(&mut self, class: ExchangeClass, length: u32, packet: &Packet, hop: &Hop) {
-        let Some(flow) = self.tracker.peek(packet.flow) else { return };
+        let Some(flow) = self.tracker.flows.peek(packet.flow) else { return };
         let (ends, time) = (flow.ends_of(hop), hop.time);
-        self.changes.forget(&ends, time);
-        self.results.push(ExchangeResult::Worked(Success {
-            flow: flow.id,
-            class,
-            backend: ends.backend(),
-            time,
-            length,
-        }));
+        self.diagnoser.changes.forget(&ends, time);
+        let success = Success { flow: flow.id, class, backend: ends.backend(), time, length };
+        self.results.push(ExchangeResult::Worked(success));
     }
 
     pub(super) fn report(&mut self, diagnosis: Diagnosis) {
@@ -66,34 +62,18 @@ impl NodeState {
     }
 
     fn case<'a>(&'a self, exchange: &'a Exchange, packet: &Packet) -> Option<Case<'a>> {
-        let flow = self.tracker.peek(packet.flow)?;
-        Some(Case {
-            exchange,
-            harm: Harm::Degraded,
-            flow,
-            facts: &self.facts,
-            pods_are_routable: false,
-        })
-    }
-
-    fn judge_as(
-        &self,
-        candidate: Candidate,
-        outcome: Outcome,
-        exchange: &Exchange,
-        packet: &Packet,
-    ) -> Option<Diagnosis> {
-        let diagnosis = self.case(exchange, packet)?.diagnosis(candidate);
-        Some(exchange.conclude(diagnosis, outcome))
+        let (flow, facts) = (self.tracker.flows.peek(packet.flow)?, &self.facts);
+        Some(Case { exchange, harm: Harm::Degraded, flow, facts, pods_are_routable: false })
     }
 
     /// Diagnoses a late answer, if a qdisc or a policer on this node, or loss beyond it, made it late.
     fn slowness(&mut self, exchange: &Exchange, packet: &Packet, hop: &Hop) -> Option<Diagnosis> {
         let took = hop.time.since(exchange.first_sent);
         if was_held_up(exchange, took)
-            && let Some(limited) = rate_limited(&self.case(exchange, packet)?)
+            && let case = self.case(exchange, packet)?
+            && let Some(limited) = rate_limited(&case)
         {
-            return self.judge_as(limited, Outcome::Slowed(took), exchange, packet);
+            return Some(case.conclude(limited, Outcome::Slowed(took)));
         }
         let peer = remote_peer(exchange, &self.facts)?;
         if hop.time.since(exchange.opened) < STALL {
@@ -101,7 +81,7 @@ impl NodeState {
             return None;
         }
         let loss = self.loss(exchange, peer, hop)?;
-        self.judge_as(loss, Outcome::Slowed(took), exchange, packet)
+        Some(self.case(exchange, packet)?.conclude(loss, Outcome::Slowed(took)))
     }
 
     fn loss(&mut self, exchange: &Exchange, peer: IpAddr, answer: &Hop) -> Option<Candidate> {
@@ -114,33 +94,29 @@ impl NodeState {
         if exchange.repeats == 0 || !is_prompt || is_explained {
             return None;
         }
-        let count = self.losses.lost(peer, answer.time)?;
-        let cause = Cause::PacketLoss {
-            peer: self.facts.named_node(peer),
-            lost: count.lost,
-            sent: count.sent,
-        };
-        Some(Candidate { cause, stage: PathStage::Network, support: Support::Deduced })
+        let LossCount { lost, sent, .. } = self.losses.lost(peer, answer.time)?;
+        let cause = Cause::PacketLoss { peer: self.facts.named_node(peer), lost, sent };
+        Some(Candidate::new(cause, PathStage::Network, Support::Deduced))
     }
 
     fn dns_answer(&mut self, query: &Exchange, answer: &Arc<Dns>, packet: &Packet, hop: &Hop) {
         let Some(rcode) = answer.rcode else { return };
-        let observed =
-            |cause| Candidate { cause, stage: PathStage::Receiver, support: Support::Observed };
+        let observed = |cause| Candidate::new(cause, PathStage::Receiver, Support::Observed);
         let outcome = Outcome::Failed { has_recovered: false };
-        if let Some(totals) = self.lookups.note(&query.ends, hop.time, answer)
-            && let Some(search) = self.judge_as(observed(totals), outcome, query, packet)
+        if let Some(totals) = self.diagnoser.lookups.note(&query.ends, hop.time, answer)
+            && let Some(case) = self.case(query, packet)
         {
+            let search = case.conclude(observed(totals), outcome);
             self.report(Diagnosis { severity: Severity::Info, ..search });
         }
         if rcode == Rcode::NOERROR {
-            for recovered in self.lookups.recover(query.ends.original.src, answer) {
+            for recovered in self.diagnoser.lookups.recover(query.ends.original.src, answer) {
                 self.report(recovered);
             }
         } else if rcode.is_failure()
-            && let Some(failure) =
-                self.judge_as(observed(Cause::DnsFailure(rcode)), outcome, query, packet)
-            && let Some(oldest) = self.lookups.hold(hop.time, failure)
+            && let Some(case) = self.case(query, packet)
+            && let failure = case.conclude(observed(Cause::DnsFailure(rcode)), outcome)
+            && let Some(oldest) = self.diagnoser.lookups.hold(hop.time, failure)
         {
             self.report(oldest);
         }
@@ -160,12 +136,6 @@ fn was_held_up(exchange: &Exchange, took: Duration) -> bool {
 /// The machine that a client's request left this node for.
 fn remote_peer(exchange: &Exchange, facts: &Facts) -> Option<IpAddr> {
     let sent = &exchange.sent;
-    match sent.disposition {
-        Disposition::Left(link)
-            if sent.direction == Direction::Original && !facts.is_pod_link(link) =>
-        {
-            Some(sent.tunnel.map_or(sent.tuple.dst, |tunnel| tunnel.outer.dst))
-        }
-        _ => None,
-    }
+    let Disposition::Left(link) = sent.disposition else { return None };
+    (sent.direction == Direction::Original && !facts.is_pod_link(link)).then(|| sent.wire().dst)
 }

@@ -80,17 +80,8 @@ impl Calls {
         if let Some(place) = self.pending.iter().rposition(|call| call.has_sent(tuple)) {
             return self.pending.remove(place).map(Box::new);
         }
-        let call = Call { time: observation.context.time, ..self.translated.peek(&tuple)?.clone() };
-        self.translated.remove(&tuple);
+        let call = Call { time: observation.context.time, ..self.translated.remove(&tuple)? };
         Some(Box::new(call))
-    }
-
-    /// Keeps the address that a cgroup BPF program gave a connected UDP socket, whose first datagram may come long
-    /// after.
-    fn keep_translation(kept: &mut BoundedMap<Tuple, Call, MAX_PENDING>, call: &Call) {
-        if call.hook.is_some() && call.tuple.proto == Proto::UDP {
-            kept.insert(call.tuple, call.clone());
-        }
     }
 
     /// The calls that have waited in vain for a packet.
@@ -107,7 +98,10 @@ impl Calls {
             if now.since(call.time) < timeout {
                 return true;
             }
-            Self::keep_translation(&mut self.translated, call);
+            // The first datagram of a connected UDP socket may come long after a cgroup BPF program translated it.
+            if call.hook.is_some() && call.tuple.proto == Proto::UDP {
+                self.translated.insert(call.tuple, call.clone());
+            }
             if is_shown {
                 let state =
                     if call.tuple.proto == Proto::TCP { CallState::Unanswered } else { call.state };

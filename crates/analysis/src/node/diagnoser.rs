@@ -2,6 +2,7 @@
 
 use tracer_model::{facts::Facts, finding::Remark};
 
+use super::routability::ProvenRoutability;
 use crate::{
     changes::Changes,
     diagnose::{Case, diagnose},
@@ -11,21 +12,21 @@ use crate::{
     lookups::Lookups,
 };
 
-/// What a diagnosis needs of the node besides the exchange and its flow.
-#[derive(Clone, Copy)]
-pub(super) struct Diagnoser<'a> {
-    pub facts: &'a Facts,
-    pub changes: &'a Changes,
-    pub lookups: &'a Lookups,
-    pub pods_are_routable: bool,
+/// What a diagnosis needs of the node besides the exchange, its flow and the facts.
+#[derive(Default)]
+pub(crate) struct Diagnoser {
+    pub changes: Changes,
+    pub(super) lookups: Lookups,
+    pub(super) routable: ProvenRoutability,
 }
 
-impl Diagnoser<'_> {
+impl Diagnoser {
     pub(super) fn diagnose(
-        self,
+        &self,
         exchange: &Exchange,
         flow: &Flow,
         harm: Harm,
+        facts: &Facts,
     ) -> Option<Diagnosis> {
         let earlier = exchange.before_change.as_deref();
         // A drop is explained by the node as it was then, and not as it has been repaired since.
@@ -34,10 +35,10 @@ impl Diagnoser<'_> {
         {
             return Some(earlier.clone());
         }
-        let Self { facts, changes, lookups, pods_are_routable } = self;
+        let pods_are_routable = self.routable.is_proven;
         let mut diagnosis = diagnose(&Case { exchange, harm, flow, facts, pods_are_routable })?;
-        diagnosis.remarks.extend(changes.blame(exchange));
-        diagnosis.remarks.extend(lookups.truncated_before(exchange).map(Remark::Truncated));
+        diagnosis.remarks.extend(self.changes.blame(exchange));
+        diagnosis.remarks.extend(self.lookups.truncated_before(exchange).map(Remark::Truncated));
         match earlier {
             Some(earlier) if earlier.candidate.rank() <= diagnosis.candidate.rank() => {
                 Some(earlier.clone())

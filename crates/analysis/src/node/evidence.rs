@@ -2,6 +2,8 @@
 //!
 //! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
 
+use std::ops::Range;
+
 use tracer_model::{
     finding::{FlowId, Premise},
     net::{Direction, Endpoint},
@@ -20,7 +22,7 @@ use crate::{
 impl NodeState {
     /// Call it before the packet is taken into its flow's exchanges.
     pub(crate) fn note_packet(&mut self, packet: &Packet, hop: &Hop) {
-        let Some(flow) = self.tracker.peek(packet.flow) else { return };
+        let Some(flow) = self.tracker.flows.peek(packet.flow) else { return };
         let request = RequestId::of(flow.id, hop.transport, packet.dns.as_deref());
         if hop.direction == Direction::Original {
             self.clients.note_sender(flow.ends.original.src, hop.in_link, &self.facts);
@@ -45,7 +47,7 @@ impl NodeState {
         // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
         if let Some(tunnel) = hop.came_in {
             let peer = Endpoint::new(tunnel.outer.src, tunnel.outer.dport, tunnel.outer.proto);
-            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent, hop.time);
+            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent..hop.time);
         }
     }
 
@@ -86,35 +88,29 @@ impl NodeState {
         ];
         for premise in premises.into_iter().flatten() {
             // Which sending was answered cannot be told, so the first stands for all.
-            self.round_trip(premise, flow, &exchange.ends, exchange.first_sent, answered);
+            self.round_trip(premise, flow, &exchange.ends, exchange.first_sent..answered);
         }
     }
 
     /// Watch mode has stopped sampling a flow, which has spent its event budget and goes on unseen.
     pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
-        self.tracker.stop_sampling(end);
+        self.tracker.flows.stop_sampling(end.tuple);
         let tunnel = self.tunnel_flows.peek(&end.tuple.either_way());
         self.evidence.extend(tunnel.copied().map(TrafficEvidence::Unsampled));
     }
 
-    fn round_trip(
-        &mut self,
-        premise: Premise,
-        flow: FlowId,
-        ends: &FlowEnds,
-        sent: Time,
-        answered: Time,
-    ) {
+    fn round_trip(&mut self, premise: Premise, flow: FlowId, ends: &FlowEnds, took: Range<Time>) {
         if matches!(premise, Premise::Tunnel(_)) && self.is_watch() {
             for tuple in [ends.original, ends.translated] {
                 self.tunnel_flows.insert(tuple.either_way(), premise);
             }
             // A packet is emitted a moment after it was seen, by when sampling may have stopped.
-            if self.tracker.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
+            if self.tracker.flows.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
                 self.evidence.push(TrafficEvidence::Unsampled(premise));
             }
         }
         let (client, service, backend) = (ends.original.src, ends.service(), ends.backend());
+        let (sent, answered) = (took.start, took.end);
         let trip = RoundTrip { premise, flow, client, service, backend, sent, answered };
         self.evidence.push(TrafficEvidence::RoundTrip(trip));
     }

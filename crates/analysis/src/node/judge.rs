@@ -9,7 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{diagnoser::Diagnoser, state::NodeState};
+use super::state::NodeState;
 use crate::{
     diagnose::full_listener,
     diagnosis::{Diagnosis, ExchangeResult},
@@ -29,18 +29,18 @@ const LONG_QUEUE: Duration = Duration::from_millis(50);
 impl NodeState {
     /// Matches an emitted packet to its flow's exchanges.
     pub(crate) fn match_packet(&mut self, packet: &Packet, hop: &Hop) {
-        let Some(flow) = self.tracker.flow(packet.flow) else { return };
+        let Some(flow) = self.tracker.flows.get(packet.flow) else { return };
         // Sampling may have stopped while this packet was inside the node, so that its egress was not reported.
         if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
         let Self { exchanges, backends, exchange_events, facts, .. } = self;
         PacketMatcher { exchanges, backends, exchange_events, facts, flow, packet, hop }.run();
-        if let Some(announcement) = self.changes.note_remote(packet, hop, facts) {
+        if let Some(announcement) = self.diagnoser.changes.note_remote(packet, hop, facts) {
             self.announcements.push((hop.time, announcement));
         }
-        self.changes.observe(flow, hop, facts);
-        self.routable.learn(flow, hop, facts);
+        self.diagnoser.changes.observe(flow, hop, facts);
+        self.diagnoser.routable.learn(flow, hop, facts);
 
         let mut exchange_events = std::mem::take(&mut self.exchange_events);
         for event in exchange_events.drain(..) {
@@ -49,7 +49,7 @@ impl NodeState {
                 ExchangeEvent::Answered(exchange) => self.answered(exchange, packet, hop),
                 ExchangeEvent::Abandoned(id) => self.results.push(ExchangeResult::Abandoned(id)),
                 ExchangeEvent::Unjudged => {
-                    if let Some(flow) = self.tracker.flow(packet.flow) {
+                    if let Some(flow) = self.tracker.flows.get(packet.flow) {
                         count_unjudged(flow, &mut self.counts);
                     }
                 }
@@ -61,14 +61,9 @@ impl NodeState {
 
     /// Nobody waits for a multicast or broadcast packet, so the rule that drops it is reported as information only.
     fn multicast_drop(&mut self, exchange: &Exchange, packet: &Packet) {
-        let diagnoser = Diagnoser {
-            facts: &self.facts,
-            changes: &self.changes,
-            lookups: &self.lookups,
-            pods_are_routable: false,
-        };
-        if let Some(flow) = self.tracker.peek(packet.flow)
-            && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, Harm::Undelivered)
+        if let Some(flow) = self.tracker.flows.peek(packet.flow)
+            && let Some(diagnosis) =
+                self.diagnoser.diagnose(exchange, flow, Harm::Undelivered, &self.facts)
             && matches!(diagnosis.candidate.cause, Cause::Rule(_))
         {
             let harmless = exchange.conclude(diagnosis, Outcome::Undelivered);
@@ -78,18 +73,13 @@ impl NodeState {
 
     /// Diagnoses the open exchanges against the node as it is, because it is about to change.
     pub(crate) fn prepare_for_change(&mut self) {
-        let pods_are_routable = self.routable.is_proven;
-        let diagnoser = Diagnoser {
-            facts: &self.facts,
-            changes: &self.changes,
-            lookups: &self.lookups,
-            pods_are_routable,
-        };
+        let Self { diagnoser, facts, .. } = self;
         for (flow, exchange) in self.exchanges.iter_mut() {
             if exchange.before_change.is_none()
-                && let (Some(flow), Some(harm)) = (self.tracker.flow(flow), exchange.harm())
+                && let (Some(flow), Some(harm)) = (self.tracker.flows.get(flow), exchange.harm())
             {
-                exchange.before_change = diagnoser.diagnose(exchange, flow, harm).map(Box::new);
+                exchange.before_change =
+                    diagnoser.diagnose(exchange, flow, harm, facts).map(Box::new);
             }
         }
     }
@@ -101,25 +91,20 @@ impl NodeState {
         let now = self.tracker.next_due().map_or(tick, |due| due.min(tick));
         let moment =
             AssessmentTime { now, is_end, is_cut_short: is_end || self.exchanges.is_crowded() };
-        let pods_are_routable = self.routable.is_proven;
-        let diagnoser = Diagnoser {
-            facts: &self.facts,
-            changes: &self.changes,
-            lookups: &self.lookups,
-            pods_are_routable,
-        };
+
+        let (diagnoser, facts) = (&self.diagnoser, &self.facts);
         self.exchanges.note_silent_peers();
         self.exchanges.retain(|flow, exchange| {
-            let Some(flow) = self.tracker.flow(flow) else { return false };
-            note_transient_state(exchange, &self.facts, &self.lookups);
+            let Some(flow) = self.tracker.flows.get(flow) else { return false };
+            note_transient_state(exchange, facts, &diagnoser.lookups);
             self.peers.compare(exchange, flow);
             exchange.may_lack_drop = self.missed_probes.touch(exchange.opened, exchange.sent.time);
-            let harm = match assess(exchange, flow, &self.facts, moment) {
+            let harm = match assess(exchange, flow, facts, moment) {
                 Assessment::Wait if !is_end => return true,
                 Assessment::Likely(harm) if !is_end => {
                     if exchange.warning.is_none()
                         && !is_in_doubt(exchange, flow, &self.gaps)
-                        && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm)
+                        && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm, facts)
                     {
                         exchange.warning = Some(Box::new(diagnosis.clone()));
                         let outcome = Outcome::Waiting(now.since(exchange.opened));
@@ -147,7 +132,7 @@ impl NodeState {
             }
             if let Some(harm) = harm
                 && let Some(outcome) = exchange.outcome(harm, &flow.progress, now)
-                && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm)
+                && let Some(diagnosis) = diagnoser.diagnose(exchange, flow, harm, facts)
             {
                 let mut certain = exchange.conclude(diagnosis, outcome);
                 certain.is_cut_short = moment.is_cut_short && harm == Harm::Unanswered;
@@ -157,7 +142,7 @@ impl NodeState {
             }
             false
         });
-        while let Some(failure) = self.lookups.next_certain(now, is_end) {
+        while let Some(failure) = self.diagnoser.lookups.next_certain(now, is_end) {
             self.report(failure);
         }
     }
@@ -221,26 +206,20 @@ fn stands_without_sampling(exchange: &Exchange, flow: &Flow) -> bool {
 }
 
 fn count_unjudged(flow: &mut Flow, counts: &mut Counts) {
-    if !flow.progress.unjudged {
-        flow.progress.unjudged = true;
-        counts.unjudged_flows += 1;
-    }
+    counts.unjudged_flows += u64::from(!flow.progress.unjudged);
+    flow.progress.unjudged = true;
 }
 
 /// Whether lost events may have hidden the packet that would clear an exchange. A refusal stands whatever
 /// was lost, and so does a drop by the node of what is not sent again or was never answered.
 fn is_in_doubt(exchange: &Exchange, flow: &Flow, gaps: &Gaps) -> bool {
-    let witness = exchange.witness();
-    let is_stopped = match witness.packet_drop() {
-        Some(drop) => !drop.at_receiver && !drop.dropped.in_pod && !drop.dropped.is_misaddressed(),
-        None => false,
-    };
+    let is_stopped = exchange
+        .witness()
+        .packet_drop()
+        .is_some_and(|it| it.is_by_node() && !it.dropped.is_misaddressed());
     let is_proven = exchange.harm() == Some(Harm::Refused)
         || (is_stopped && (!flow.progress.answered || flow.ends.original.proto != Proto::TCP));
-    let from = if exchange.request == RequestKind::Response {
-        exchange.opened
-    } else {
-        exchange.sent.time
-    };
+    let is_response = exchange.request == RequestKind::Response;
+    let from = if is_response { exchange.opened } else { exchange.sent.time };
     !is_proven && gaps.touch(from, exchange.sent.time + CUT_SHORT_WAIT)
 }

@@ -13,17 +13,17 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{calls::Calls, clients::Clients, peers::Peers, routability::ProvenRoutability};
+use super::{calls::Calls, clients::Clients, diagnoser::Diagnoser, peers::Peers};
 use crate::{
     backends::Backends,
-    changes::{Announcement, Changes},
+    changes::Announcement,
     diagnosis::{ExchangeResult, TrafficEvidence},
     exchange::{ExchangeEvent, Exchanges},
     flow::Tracker,
     gaps::Gaps,
-    lookups::Lookups,
     losses::Losses,
     output::Counts,
+    select::Selection,
 };
 
 /// A packet that left for a node this shortly before its trace ended may have arrived after it.
@@ -40,12 +40,17 @@ pub(crate) struct NodeState {
     /// trace's start.
     pub since: Time,
     pub now: Time,
+    /// Its end record has come, but its last packets are yet to be emitted, in time order with the other nodes'.
+    pub is_closing: bool,
+    /// The user has been told that its clock differs.
+    pub is_clock_told: bool,
+    pub selection: Selection,
     pub facts: Facts,
     pub calls: Calls,
     pub tracker: Tracker,
     pub exchanges: Exchanges,
     pub backends: Backends,
-    pub changes: Changes,
+    pub diagnoser: Diagnoser,
     pub gaps: Gaps,
     /// When the kernel skipped a probe. That loses no packet on an interface, since tc programs are never skipped.
     pub(super) missed_probes: Gaps,
@@ -59,7 +64,6 @@ pub(crate) struct NodeState {
     pub announcements: Vec<(Time, Announcement)>,
     /// Flows that were forgotten since the driver last announced some.
     pub evicted: u64,
-    pub(super) lookups: Lookups,
     pub(super) losses: Losses,
     pub(super) peers: Peers,
     /// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
@@ -67,14 +71,13 @@ pub(crate) struct NodeState {
     pub(super) last_tick: Time,
     pub(super) last_sweep: Time,
     pub(super) exchange_events: Vec<ExchangeEvent>,
-    pub(super) routable: ProvenRoutability,
 }
 
 impl NodeState {
     pub(crate) fn observe(&mut self, observation: &Observation, call: Option<Box<Call>>) {
         let now = observation.context.time;
         self.tracker.observation(observation, call, &self.facts);
-        while let Some((_, was_active)) = self.tracker.evict(now) {
+        while let Some((_, was_active)) = self.tracker.flows.evict(now) {
             self.evicted += u64::from(was_active);
         }
     }
@@ -87,10 +90,8 @@ impl NodeState {
         let count = match lost.cause {
             LossCause::RingBuffer | LossCause::Capture => {
                 // The counters are read with each tick, so a loss is no older than the last one.
-                self.gaps.add(
-                    lost.within.map_or(self.last_tick, |within| lost.time - within),
-                    lost.time,
-                );
+                let from = lost.within.map_or(self.last_tick, |within| lost.time - within);
+                self.gaps.add(from, lost.time);
                 &mut self.counts.lost
             }
             LossCause::FlowTable => &mut self.counts.evicted_flows,
@@ -107,7 +108,7 @@ impl NodeState {
 
     /// Whether a flow's service would no longer send new flows to this backend.
     pub(crate) fn has_lost_backend(&self, flow: FlowId, backend: Endpoint) -> bool {
-        let Some(flow) = self.tracker.peek(flow) else { return false };
+        let Some(flow) = self.tracker.flows.peek(flow) else { return false };
         if let Some((_, offered)) = flow.offered_backends(&self.facts) {
             return !offered.contains(&backend);
         }

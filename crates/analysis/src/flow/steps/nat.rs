@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tracer_model::{
     decision::{Decision, Engine, Verdict},
     net::{Direction, IfIndex, Tuple},
-    record::{Namespace, PodSide, Point, Redirect},
+    record::{Namespace, PodSide, Point},
     rule::{Action, Explanation},
     time::Time,
 };
@@ -67,15 +67,16 @@ impl StepBuilder<'_> {
         {
             return self.rewrite(to, at);
         }
-        let rule = self
-            .facts
-            .redirect(Namespace::Pod(pod), PodSide::Inbound, called)
-            .map(|it| it.rule.clone());
-        self.push_redirect(pod, now.with_destination(to), rule, at);
+        let redirect = self.facts.redirect(Namespace::Pod(pod), PodSide::Inbound, called);
+        self.push_redirect(pod, now.with_destination(to), redirect.map(|it| it.rule.clone()), at);
     }
 
     /// No probe fires for a packet that a pod accepts, so a REDIRECT there is known from the pod's rules alone.
-    pub(super) fn redirect(&mut self, pod: IfIndex, redirect: &Redirect, at: usize) {
+    pub(super) fn redirect(&mut self, pod: IfIndex, side: PodSide, at: usize) {
+        let found = self.facts.redirect(Namespace::Pod(pod), side, self.hop.tuple.destination());
+        let Some(redirect) = found.filter(|it| it.is_certain || side == PodSide::Outbound) else {
+            return;
+        };
         let after = Tuple { dst: redirect.to.ip(), dport: redirect.to.port(), ..self.hop.tuple };
         self.push_redirect(pod, after, Some(redirect.rule.clone()), at);
     }
@@ -83,11 +84,8 @@ impl StepBuilder<'_> {
     fn push_redirect(&mut self, pod: IfIndex, after: Tuple, rule: Option<Explanation>, at: usize) {
         let Some((first, before)) = self.cursor.tuples else { return };
         self.cursor.tuples = Some((first, after));
-        let decision = Decision {
-            engine: Engine::Netfilter,
-            verdict: Verdict::Translate,
-            rule: rule.map(Arc::new),
-        };
+        let rule = rule.map(Arc::new);
+        let decision = Decision { engine: Engine::Netfilter, verdict: Verdict::Translate, rule };
         let step = self.push(StepKind::Dnat, at);
         (step.link, step.tunnel, step.in_pod) = (Some(pod), None, true);
         (step.before, step.decision) = (Some(before), Some(decision));

@@ -3,7 +3,7 @@
 use tracer_model::{
     facts::Facts,
     finding::FlowId,
-    net::Proto,
+    net::{Direction, Proto},
     packet::{Fragment, Transport},
     record::{NatChoice, NatSide, Point},
 };
@@ -11,7 +11,6 @@ use tracer_model::{
 use super::{HOLD, Tracker};
 use crate::flow::{
     packet::{PacketId, ProbeHit},
-    state::LocalEnd,
     table::FlowTable,
 };
 
@@ -166,9 +165,10 @@ impl Tracker {
         if is_only_packet && let Some(removed) = self.flows.remove_new(from) {
             self.flows.add_key(to, untranslated, forward);
             match removed.other_side {
-                Some(upstream) => self.flows.pair(to, LocalEnd::Server, upstream),
+                Some(upstream) => self.flows.pair(to, Direction::Reply, upstream),
                 None => {
-                    self.flows.get(to)?.local_end = removed.local_end.and(Some(LocalEnd::Server))
+                    self.flows.get(to)?.sent_by_node =
+                        removed.sent_by_node.and(Some(Direction::Reply))
                 }
             }
         }

@@ -1,12 +1,6 @@
 //! Turns one trace's records into frames.
 
-use std::{
-    borrow::Cow,
-    collections::{HashMap, VecDeque},
-    hash::Hasher,
-    io,
-    sync::Arc,
-};
+use std::{borrow::Cow, collections::HashMap, hash::Hasher, io, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use tracer_model::{
@@ -45,22 +39,6 @@ impl SectionBuffer {
     }
 }
 
-/// The values that were last looked up, with their slots. Comparing them is quicker than writing their JSON.
-struct LastUsed<T>(VecDeque<(T, SlotId)>);
-
-impl<T: Clone + PartialEq> LastUsed<T> {
-    const KEPT: usize = 8;
-
-    fn find(&self, value: &T) -> Option<SlotId> {
-        self.0.iter().find(|(known, _)| known == value).map(|(_, slot)| *slot)
-    }
-
-    fn keep(&mut self, value: &T, slot: SlotId) {
-        self.0.truncate(Self::KEPT - 1);
-        self.0.push_front((value.clone(), slot));
-    }
-}
-
 pub(crate) struct Encoder {
     trace: TraceId,
     node: String,
@@ -73,8 +51,6 @@ pub(crate) struct Encoder {
     /// By the JSON of what they hold.
     slots: HashMap<Vec<u8>, SlotId>,
     slot_bytes: usize,
-    last_points: LastUsed<Point>,
-    last_nats: LastUsed<Arc<NatExplanation>>,
     stamp: StampBuilder,
     comment: Vec<u8>,
     /// Nobody waits for the ticks of an ordinary capture, so they can be held back until their run ends.
@@ -106,8 +82,6 @@ impl Encoder {
             links: FxHashMap::default(),
             slots: HashMap::new(),
             slot_bytes: 0,
-            last_points: LastUsed(VecDeque::new()),
-            last_nats: LastUsed(VecDeque::new()),
             stamp: StampBuilder::default(),
             comment: Vec::new(),
             is_ordinary: facts.iter().any(|it| matches!(it, Record::Fact(_, Fact::PacketsOnly))),
@@ -211,35 +185,6 @@ impl Encoder {
         Ok(slot)
     }
 
-    fn slot_of_point(
-        &mut self,
-        time: Time,
-        point: &Point,
-        out: &mut SectionBuffer,
-    ) -> io::Result<SlotId> {
-        if let Some(slot) = self.last_points.find(point) {
-            return Ok(slot);
-        }
-        let slot =
-            self.slot(time, |slot| JsonNote::Point { slot, value: Cow::Borrowed(point) }, out)?;
-        self.last_points.keep(point, slot);
-        Ok(slot)
-    }
-
-    fn slot_of_nat(
-        &mut self,
-        time: Time,
-        nat: &Arc<NatExplanation>,
-        out: &mut SectionBuffer,
-    ) -> io::Result<SlotId> {
-        if let Some(slot) = self.last_nats.find(nat) {
-            return Ok(slot);
-        }
-        let slot = self.slot(time, |slot| JsonNote::Nat { slot, value: nat.clone() }, out)?;
-        self.last_nats.keep(nat, slot);
-        Ok(slot)
-    }
-
     /// Writes the notes that fill its slots, and then its frame.
     fn observation(
         &mut self,
@@ -254,15 +199,19 @@ impl Encoder {
         {
             self.slots.clear();
             self.slot_bytes = 0;
-            self.last_points.0.clear();
-            self.last_nats.0.clear();
         }
         let point = match &at.point {
             Point::Ingress => SlotId::INGRESS,
             Point::Egress => SlotId::EGRESS,
-            point => self.slot_of_point(at.time, point, out)?,
+            point => self.slot(
+                at.time,
+                |slot| JsonNote::Point { slot, value: Cow::Borrowed(point) },
+                out,
+            )?,
         };
-        let nat = at.nat.as_ref().or(earlier_nat).map(|nat| self.slot_of_nat(at.time, nat, out));
+        let nat = at.nat.as_ref().or(earlier_nat);
+        let nat = nat
+            .map(|nat| self.slot(at.time, |slot| JsonNote::Nat { slot, value: nat.clone() }, out));
         let slot_refs = SlotRefs {
             point,
             nat_repeated: nat.is_some() && at.nat.is_none(),

@@ -158,7 +158,7 @@ impl Encoder {
             let id = self.next_frame_id();
             self.stamp.note(id, payload.len(), pieces.len() == 0);
             self.comment.clear();
-            self.comment.extend(note.label().as_bytes());
+            self.comment.extend(note.as_ref().as_bytes());
             self.stamp.append_to(&mut self.comment);
             let (interface, comment) = (self.notes, &self.comment);
             let frame = PacketBlock { interface, time, ethernet, payload, length: 0, comment };

@@ -18,7 +18,9 @@ pub(crate) const INTERFACE: &str = "viptrace";
 pub(crate) const MAX_PIECE: usize = 60_000;
 pub(crate) const MAX_NOTE: usize = Limit::NoteBytes.value();
 
-#[derive(Serialize, Deserialize)]
+/// As a string it is the start of its frame's comment.
+#[derive(Serialize, Deserialize, strum::AsRefStr)]
+#[strum(prefix = "note: ", serialize_all = "kebab-case")]
 #[serde(rename_all = "kebab-case")]
 #[expect(clippy::large_enum_variant, reason = "only one note exists at a time")]
 pub(crate) enum JsonNote<'a> {
@@ -29,6 +31,7 @@ pub(crate) enum JsonNote<'a> {
     NatChoice(Cow<'a, NatChoice>),
     Call(Cow<'a, Call>),
     #[serde(rename = "release")]
+    #[strum(serialize = "release")]
     SamplingEnd(SamplingEnd),
     Lost(LostEvents),
     Tick {
@@ -61,22 +64,5 @@ impl<'a> JsonNote<'a> {
             Record::Tick(_) => Self::Tick { earlier: None },
             Record::End(end) => Self::End(Cow::Borrowed(end)),
         })
-    }
-
-    /// For its frame's comment.
-    pub(crate) fn label(&self) -> &'static str {
-        match self {
-            Self::Head {} => "note: head",
-            Self::Start(_) => "note: start",
-            Self::Fact(_) => "note: fact",
-            Self::NatChoice(_) => "note: nat-choice",
-            Self::Call(_) => "note: call",
-            Self::SamplingEnd(_) => "note: release",
-            Self::Lost(_) => "note: lost",
-            Self::Tick { .. } => "note: tick",
-            Self::End(_) => "note: end",
-            Self::Point { .. } => "note: point",
-            Self::Nat { .. } => "note: nat",
-        }
     }
 }

@@ -2,17 +2,23 @@
 
 use std::{fmt, mem};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub(crate) enum SkipReason {
     /// A protocol that never carries IP, such as ARP or LLDP.
+    #[strum(to_string = "with no IP packet, such as ARP")]
     NotIp,
+    #[strum(to_string = "with an EtherType that is not read, such as {0:#06x}")]
     EtherType(u16),
+    #[strum(to_string = "with a link type that is not read, such as {0}")]
     LinkType(u16),
     /// It ends before its IP header does, or has none where its link header says so.
+    #[strum(to_string = "with an IP header that is cut off or malformed")]
     NoIpHeader,
     /// A bridge's copy of a packet that is shown, or a segment of one.
+    #[strum(to_string = "with a copy or a segment of a packet that is shown")]
     Repeated,
     /// Another program's, in a file that was merged with viptrace's.
+    #[strum(to_string = "from another program, to be read from its own file")]
     Unstamped,
 }
 
@@ -53,25 +59,7 @@ impl fmt::Display for Skipped {
             total => write!(f, "{total} frames are not shown")?,
         }
         for (index, (reason, count)) in self.0.iter().enumerate() {
-            write!(f, "{} {count} ", if index == 0 { ":" } else { ";" })?;
-            match reason {
-                SkipReason::NotIp => f.write_str("with no IP packet, such as ARP"),
-                SkipReason::EtherType(kind) => {
-                    write!(f, "with an EtherType that is not read, such as {kind:#06x}")
-                }
-                SkipReason::LinkType(kind) => {
-                    write!(f, "with a link type that is not read, such as {kind}")
-                }
-                SkipReason::NoIpHeader => {
-                    f.write_str("with an IP header that is cut off or malformed")
-                }
-                SkipReason::Repeated => {
-                    f.write_str("with a copy or a segment of a packet that is shown")
-                }
-                SkipReason::Unstamped => {
-                    f.write_str("from another program, to be read from its own file")
-                }
-            }?;
+            write!(f, "{} {count} {reason}", if index == 0 { ":" } else { ";" })?;
         }
         Ok(())
     }

@@ -120,20 +120,13 @@ pub struct ServicePort {
 }
 
 /// A port, by number or by name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 pub enum PortRef {
+    #[strum(transparent)]
     Number(u16),
+    #[strum(transparent)]
     Name(String),
-}
-
-impl fmt::Display for PortRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(f),
-            Self::Name(name) => name.fmt(f),
-        }
-    }
 }
 
 /// One address behind a service. A dual-stack pod is two endpoints.

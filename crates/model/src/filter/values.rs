@@ -66,11 +66,13 @@ impl fmt::Display for Host {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(untagged)]
 pub enum Ports {
+    #[strum(transparent)]
     One(u16),
     /// The first and the last.
+    #[strum(to_string = "{0}-{1}")]
     Range(u16, u16),
 }
 
@@ -110,15 +112,6 @@ impl FromStr for Ports {
                 Err(format!("the range runs backwards; write {last}-{first}"))
             }
             _ => Err("not a port from 1 to 65535, or a range such as 8000-8999".to_owned()),
-        }
-    }
-}
-
-impl fmt::Display for Ports {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::One(port) => port.fmt(f),
-            Self::Range(first, last) => write!(f, "{first}-{last}"),
         }
     }
 }

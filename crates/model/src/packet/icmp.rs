@@ -1,7 +1,5 @@
 //! ICMP errors (RFC 792, RFC 1812, RFC 4443).
 
-use std::fmt;
-
 use crate::net::{Proto, Tuple};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,16 +13,25 @@ pub struct IcmpError {
     pub about_tunnel: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 pub enum IcmpMeaning {
+    #[strum(to_string = "network unreachable")]
     NetworkUnreachable,
+    #[strum(to_string = "host unreachable")]
     HostUnreachable,
+    #[strum(to_string = "protocol unreachable")]
     ProtocolUnreachable,
+    #[strum(to_string = "port unreachable")]
     PortUnreachable,
+    #[strum(to_string = "administratively prohibited")]
     Prohibited,
+    #[strum(to_string = "too big for MTU {mtu}")]
     TooBig { mtu: u32 },
+    #[strum(to_string = "time to live exceeded")]
     TimeExceeded,
+    #[strum(to_string = "reassembly timed out")]
     ReassemblyTimeout,
+    #[strum(to_string = "bad header")]
     BadHeader,
 }
 
@@ -47,21 +54,5 @@ impl IcmpError {
             _ => return None,
         };
         Some(Self { kind, code, meaning, about: None, about_tunnel: false })
-    }
-}
-
-impl fmt::Display for IcmpMeaning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NetworkUnreachable => "network unreachable",
-            Self::HostUnreachable => "host unreachable",
-            Self::ProtocolUnreachable => "protocol unreachable",
-            Self::PortUnreachable => "port unreachable",
-            Self::Prohibited => "administratively prohibited",
-            Self::TooBig { mtu } => return write!(f, "too big for MTU {mtu}"),
-            Self::TimeExceeded => "time to live exceeded",
-            Self::ReassemblyTimeout => "reassembly timed out",
-            Self::BadHeader => "bad header",
-        })
     }
 }

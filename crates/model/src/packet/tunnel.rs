@@ -23,7 +23,8 @@ pub struct Tunnel {
     pub overhead: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum TunnelKind {
     Vxlan {
         vni: u32,
@@ -46,14 +47,7 @@ pub enum TunnelKind {
 impl TunnelKind {
     /// As JSON has it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Vxlan { .. } => "vxlan",
-            Self::Geneve { .. } => "geneve",
-            Self::Gre { .. } => "gre",
-            Self::Ipip => "ipip",
-            Self::WireGuard => "wireguard",
-            Self::Ipsec { .. } => "ipsec",
-        }
+        self.into()
     }
 
     /// As a sentence has it.

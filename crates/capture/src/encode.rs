@@ -39,6 +39,7 @@ impl SectionBuffer {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Encoder {
     trace: TraceId,
     node: String,
@@ -79,13 +80,8 @@ impl Encoder {
             nowhere: out.interface("-", &format!("inside {node}")),
             node,
             number,
-            links: FxHashMap::default(),
-            slots: HashMap::new(),
-            slot_bytes: 0,
-            stamp: StampBuilder::default(),
-            comment: Vec::new(),
             is_ordinary: facts.iter().any(|it| matches!(it, Record::Fact(_, Fact::PacketsOnly))),
-            ticks: None,
+            ..Self::default()
         };
         // mergecap knows only of the interfaces that come before the first packet.
         for record in facts {

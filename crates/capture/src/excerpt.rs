@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tracer_model::{
-    record::{End, Ending, Record, Start},
+    record::{End, Ending, Record},
     time::Time,
 };
 
@@ -26,13 +26,8 @@ pub struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(wanted: &'a Wanted) -> Self {
-        Self {
-            wanted,
-            relevance: Relevance::new(wanted),
-            has_started: false,
-            due: None,
-            now: Time::default(),
-        }
+        let relevance = Relevance::new(wanted);
+        Self { wanted, relevance, has_started: false, due: None, now: Time::default() }
     }
 
     pub fn see(&mut self, record: &Record) {
@@ -94,11 +89,9 @@ impl ExcerptCutter<'_> {
         }
         if index == self.first {
             (self.state.now, self.latest) = (time, time);
-            self.state.start = self.state.start.take().map(|start| Start {
-                time,
-                view: Default::default(),
-                ..start
-            });
+            if let Some(start) = &mut self.state.start {
+                (start.time, start.view) = (time, Default::default());
+            }
             excerpt.extend(self.state.opening());
         }
         if Some(index) == self.last {

@@ -26,6 +26,7 @@ use super::{
 /// given. Nothing follows an error that [is final](Error::is_final). As an iterator it takes a capture of one
 /// trace only; see [`Self::next_traced`]. A file in which nothing is viptrace's is read as an ordinary packet
 /// capture.
+#[derive(Default)]
 pub struct Reader {
     input: ReaderInput,
     /// The path of the input, if it is one of several, and those that are yet to be opened.
@@ -43,10 +44,12 @@ pub struct Reader {
     only_trace: Option<TraceId>,
 }
 
+#[derive(Default)]
 enum ReaderInput {
     Unread(Box<dyn Read + Send>),
     Open(Box<FrameReader>),
     /// Another file may follow.
+    #[default]
     Closed,
     Done,
 }
@@ -69,18 +72,8 @@ enum NextFrame {
 impl Reader {
     /// Reads nothing yet.
     pub fn new(input: impl Read + Send + 'static) -> Self {
-        Self {
-            input: ReaderInput::Unread(Box::new(input)),
-            file: None,
-            later_files: VecDeque::new(),
-            decoders: BTreeMap::new(),
-            ready: VecDeque::new(),
-            errors: VecDeque::new(),
-            importer: Importer::new("capture".to_owned()),
-            is_own: false,
-            has_others: false,
-            only_trace: None,
-        }
+        let input = ReaderInput::Unread(Box::new(input));
+        Self { input, importer: Importer::new("capture".to_owned()), ..Self::default() }
     }
 
     /// `-` is standard input.
@@ -95,12 +88,7 @@ impl Reader {
     /// count once. An ordinary capture is named after the first.
     pub fn rotation(paths: Vec<PathBuf>) -> Self {
         let importer = importer(paths.first().map_or(Path::new(""), PathBuf::as_path));
-        Self {
-            input: ReaderInput::Closed,
-            later_files: paths.into(),
-            importer,
-            ..Self::new(io::empty())
-        }
+        Self { later_files: paths.into(), importer, ..Self::default() }
     }
 
     pub(crate) fn first_frame(mut self) -> Result<FirstFrame, Error> {

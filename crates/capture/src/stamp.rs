@@ -7,8 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
-    record::{Context, CtEntry, CtEntryState, Esp, Macs, Point, SkbId, Tracking},
-    time::Time,
+    record::{Context, CtEntry, CtEntryState, Esp, Macs, SkbId, Tracking},
 };
 
 use super::{Error, TraceId, VERSION, error::damaged};
@@ -222,10 +221,7 @@ fn observation(mut bytes: &[u8]) -> Option<FrameKind> {
         inner_at: Some(fixed.get_u16_le()).filter(|&at| at != 0),
         tracking: tracking(fixed.get_u8(), flags, &mut bytes)?,
         macs: has(HAS_MACS).then(Macs::default),
-        time: Time::default(),
-        point: Point::Ingress,
-        nat: None,
-        esp: None,
+        ..Context::default()
     };
     if has(HAS_OVS_ENTRY) {
         let zone = bytes.try_get_u16_le().ok()?;

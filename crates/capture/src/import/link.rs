@@ -28,13 +28,15 @@ const PACKET_MULTICAST: u8 = 2;
 const PACKET_OTHERHOST: u8 = 3;
 const PACKET_OUTGOING: u8 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum FrameDirection {
     In,
     Out,
+    #[default]
     Unknown,
 }
 
+#[derive(Default)]
 pub(crate) struct LinkHeader {
     /// Where the IP packet starts.
     pub length: usize,
@@ -49,21 +51,11 @@ pub(crate) struct LinkHeader {
 }
 
 pub(super) fn parse(link_type: u16, frame: &[u8]) -> Result<LinkHeader, SkipReason> {
-    let bare = LinkHeader {
-        length: 0,
-        direction: FrameDirection::Unknown,
-        index: None,
-        is_for_group: false,
-        is_for_other: false,
-        macs: Macs::default(),
-    };
+    use FrameDirection::{In, Out};
+    let bare = LinkHeader::default();
     let cooked = |length, packet_type, address_length, address| LinkHeader {
         length,
-        direction: if packet_type == PACKET_OUTGOING {
-            FrameDirection::Out
-        } else {
-            FrameDirection::In
-        },
+        direction: if packet_type == PACKET_OUTGOING { Out } else { In },
         is_for_group: matches!(packet_type, PACKET_BROADCAST | PACKET_MULTICAST),
         is_for_other: packet_type == PACKET_OTHERHOST,
         index: None,

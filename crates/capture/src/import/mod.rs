@@ -38,6 +38,7 @@ const MAX_LINKS: usize = 1 << 16;
 /// The indexes of a file's own interfaces are made up, and lie above any of the kernel's.
 const MADE_UP: u32 = 1 << 31;
 
+#[derive(Default)]
 pub(crate) struct Importer {
     /// It stands for the node's.
     name: String,
@@ -52,8 +53,7 @@ pub(crate) struct Importer {
 
 impl Importer {
     pub(crate) fn new(name: String) -> Self {
-        let (trace, links, paths, now, ticked, skipped, is_cut_short) = Default::default();
-        Self { name, trace, links, paths, now, ticked, skipped, is_cut_short }
+        Self { name, ..Self::default() }
     }
 
     /// `None` until it has had an IP packet.

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 /// The name of a namespaced object, shown as `namespace/name`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ObjectName {
     pub namespace: String,
     pub name: String,
@@ -27,10 +27,13 @@ impl fmt::Display for ObjectName {
 }
 
 /// Where a fact comes from, in rising order of authority.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum Origin {
     /// kube-proxy's rules.
+    #[default]
     Rules,
     /// The CNI result cache.
     Cni,
@@ -40,7 +43,7 @@ pub enum Origin {
     Api,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pod {
     pub name: ObjectName,
     /// Empty before the pod starts and after it ends.
@@ -60,20 +63,11 @@ pub struct Pod {
 impl Pod {
     /// A pod of which only the name is known.
     pub fn new(name: ObjectName, origin: Origin) -> Self {
-        Self {
-            name,
-            addresses: Vec::new(),
-            node: None,
-            host_interface: None,
-            host_network: false,
-            ready: None,
-            labels: None,
-            origin,
-        }
+        Self { name, origin, ..Self::default() }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Service {
     pub name: ObjectName,
     /// Cluster IPs first, then external and load balancer addresses.
@@ -91,16 +85,7 @@ pub struct Service {
 impl Service {
     /// A service of which only the name is known.
     pub fn new(name: ObjectName, origin: Origin) -> Self {
-        Self {
-            name,
-            addresses: Vec::new(),
-            ports: Vec::new(),
-            headless: false,
-            internal_local: false,
-            external_local: false,
-            endpoints: Vec::new(),
-            origin,
-        }
+        Self { name, origin, ..Self::default() }
     }
 
     /// The service's port with this number and IP protocol.

@@ -64,7 +64,7 @@ impl Observation {
 }
 
 /// Where a packet was seen, and what its skb held there beside the bytes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Context {
     pub time: Time,
     pub point: Point,
@@ -99,31 +99,13 @@ pub struct Context {
 impl Context {
     /// Of a packet about which nothing else is known.
     pub fn bare(time: Time, point: Point, skb: SkbId) -> Self {
-        let (link, in_link, route_link, mark, macs) = Default::default();
-        let (gso_size, length_kib, inner_at, nat, esp) = Default::default();
-        let tracking = Tracking::None;
-        Self {
-            time,
-            point,
-            skb,
-            link,
-            in_link,
-            route_link,
-            mark,
-            macs,
-            gso_size,
-            length_kib,
-            inner_at,
-            tracking,
-            nat,
-            esp,
-        }
+        Self { time, point, skb, ..Self::default() }
     }
 }
 
 /// A keyed hash of the skb's address. The kernel reuses an address as soon as it is free, and the id means
 /// nothing on another node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SkbId(pub u64);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -133,10 +115,11 @@ pub struct Macs {
 }
 
 /// Where in the kernel a packet was seen.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Point {
     /// It came in by an interface.
+    #[default]
     Ingress,
     /// It is about to leave by one.
     Egress,
@@ -217,10 +200,11 @@ impl TunnelDrop {
 }
 
 /// The skb's conntrack state, from `skb->_nfct`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Tracking {
     /// Conntrack has not seen it, or found it invalid.
+    #[default]
     None,
     /// A NOTRACK rule exempted it.
     Untracked,

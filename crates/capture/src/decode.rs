@@ -102,10 +102,7 @@ impl Decoder {
             DecoderState::Opening => return Err(Error::NoStart),
             DecoderState::Ended => {}
             DecoderState::Running | DecoderState::Repeating => {
-                let end = self
-                    .end_of_file
-                    .take()
-                    .unwrap_or_else(|| End::early(self.now, Ending::CutShort));
+                let end = self.end_of_file.take().unwrap_or(End::early(self.now, Ending::CutShort));
                 self.emit(Record::End(end), out);
             }
         }
@@ -149,15 +146,12 @@ impl Decoder {
                     macs.dst = Mac::from_slice(&ethernet[..6]).unwrap_or_default();
                     macs.src = Mac::from_slice(&ethernet[6..12]).unwrap_or_default();
                 }
-                self.observation(context, slot_refs, data, out)
+                self.observation(context, slot_refs, data, out)?;
             }
             FrameKind::Note | FrameKind::Piece if self.pieces.len() + data.len() > MAX_NOTE => {
-                Err(Error::OverLimit(Limit::NoteBytes))
+                return Err(Error::OverLimit(Limit::NoteBytes));
             }
-            FrameKind::Piece => {
-                self.pieces.extend_from_slice(&data);
-                Ok(())
-            }
+            FrameKind::Piece => self.pieces.extend_from_slice(&data),
             FrameKind::Note => {
                 let mut json = std::mem::take(&mut self.pieces);
                 json.extend_from_slice(&data);
@@ -165,21 +159,16 @@ impl Decoder {
                     Ok(note) => return self.note(note, time, out),
                     // JSON that is whole and does not fit is from a later release. A note whose first
                     // pieces are gone is no JSON.
-                    Err(error) if self.missing > 0 || error.is_data() => {
-                        self.miss();
-                    }
+                    Err(error) if self.missing > 0 || error.is_data() => self.miss(),
                     Err(error) => {
                         let what: String = error.to_string().chars().take(100).collect();
                         return Err(damaged(format!("a note cannot be read ({what})")));
                     }
                 }
-                Ok(())
             }
-            FrameKind::Unknown => {
-                self.miss();
-                Ok(())
-            }
+            FrameKind::Unknown => self.miss(),
         }
+        Ok(())
     }
 
     fn miss(&mut self) {
@@ -278,12 +267,8 @@ impl Decoder {
             (Record::Start(_), _) => self.state = DecoderState::Running,
             (Record::Fact(..), DecoderState::Opening | DecoderState::Repeating) => {}
             _ if self.missing > 0 => {
-                let lost = LostEvents {
-                    time,
-                    within: None,
-                    count: std::mem::take(&mut self.missing),
-                    cause: LossCause::Capture,
-                };
+                let count = std::mem::take(&mut self.missing);
+                let lost = LostEvents { time, within: None, count, cause: LossCause::Capture };
                 out.push_back(TraceRecord { trace, record: Record::Lost(lost) });
             }
             _ => {}

@@ -208,11 +208,8 @@ impl Encoder {
         let nat = at.nat.as_ref().or(earlier_nat);
         let nat = nat
             .map(|nat| self.slot(at.time, |slot| JsonNote::Nat { slot, value: nat.clone() }, out));
-        let slot_refs = SlotRefs {
-            point,
-            nat_repeated: nat.is_some() && at.nat.is_none(),
-            nat: nat.transpose()?,
-        };
+        let nat_repeated = nat.is_some() && at.nat.is_none();
+        let slot_refs = SlotRefs { point, nat: nat.transpose()?, nat_repeated };
         let id = self.next_frame_id();
         self.stamp.observation(id, bytes.len(), at, slot_refs);
 
@@ -226,14 +223,8 @@ impl Encoder {
         ethernet[6..12].copy_from_slice(&macs.src.0);
         ethernet[12..].copy_from_slice(&ether_type.to_be_bytes());
         let interface = link.map_or(self.nowhere, |(interface, _)| *interface);
-        let frame = PacketBlock {
-            interface,
-            time: at.time,
-            ethernet,
-            payload: bytes,
-            length,
-            comment: &self.comment,
-        };
+        let (time, comment) = (at.time, &self.comment);
+        let frame = PacketBlock { interface, time, ethernet, payload: bytes, length, comment };
         block::packet(&mut out.bytes, &frame);
         Ok(())
     }

@@ -112,6 +112,10 @@ impl Error {
         !matches!(self, Self::InFile(..) | Self::Skipped(_))
     }
 
+    pub(super) fn in_file(self, path: PathBuf) -> Self {
+        Self::InFile(path, Box::new(self))
+    }
+
     pub(super) fn at(self, offset: u64) -> Self {
         match self {
             Self::Damaged { what, .. } => Self::Damaged { offset, what },

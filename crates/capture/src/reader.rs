@@ -139,7 +139,7 @@ impl Reader {
         let is_harmless = is_counted || matches!(error, Error::NoPackets);
         let error = if is_harmless { Error::PassedOver(Box::new(error)) } else { error };
         (self.input, self.importer.is_cut_short) = (ReaderInput::Closed, true);
-        self.errors.push_back(Error::InFile(path, Box::new(error)));
+        self.errors.push_back(error.in_file(path));
     }
 
     fn close_input(&mut self, is_cut_short: bool) {
@@ -149,8 +149,7 @@ impl Reader {
             && !self.is_own
             && !self.later_files.is_empty()
         {
-            let warning = Error::PassedOver(Box::new(Error::CutShort));
-            self.errors.push_back(Error::InFile(path, Box::new(warning)));
+            self.errors.push_back(Error::PassedOver(Box::new(Error::CutShort)).in_file(path));
         }
     }
 
@@ -184,10 +183,8 @@ impl Reader {
         if self.decoders.len() >= Limit::Traces.value() && !self.decoders.contains_key(&trace) {
             return Err(Error::OverLimit(Limit::Traces));
         }
-        self.decoders
-            .entry(trace)
-            .or_insert_with(|| Decoder::new(trace))
-            .frame(frame, &mut self.ready)
+        let decoder = self.decoders.entry(trace).or_insert_with(|| Decoder::new(trace));
+        decoder.frame(frame, &mut self.ready)
     }
 
     /// Passes over other programs' packets in a file that was merged with viptrace's.
@@ -220,11 +217,8 @@ impl Reader {
             let stamp = frame.comments().find_map(FrameStamp::find);
             if let Some(stamp) = stamp.transpose().map_err(|error| error.at(frames.offset))? {
                 self.is_own = true;
-                return Ok(NextFrame::Stamped(StampedFrame {
-                    stamp,
-                    time: frame.time,
-                    data: frame.into_data(),
-                }));
+                let frame = StampedFrame { stamp, time: frame.time, data: frame.into_data() };
+                return Ok(NextFrame::Stamped(frame));
             }
             self.has_others = true;
             if self.is_own {

@@ -20,18 +20,14 @@ const BUFFER: usize = 64 << 10;
 pub struct Writer<W: Write> {
     out: W,
     section: SectionBuffer,
-    traces: BTreeMap<TraceId, EncoderState>,
+    encoders: BTreeMap<TraceId, Encoder>,
+    /// What has come of each trace before its start, which names the node.
+    waiting: BTreeMap<TraceId, Vec<Record>>,
     /// The number of each trace's first frame in this file, unless it is 0.
     first: BTreeMap<TraceId, u64>,
     /// It goes into the ids of the traces that start from now on.
     pub(super) salt: Vec<u8>,
     flushed: u64,
-}
-
-enum EncoderState {
-    /// What came before the start, which names the node.
-    Waiting(Vec<Record>),
-    Started(Box<Encoder>),
 }
 
 impl<W: Write> Writer<W> {
@@ -42,7 +38,8 @@ impl<W: Write> Writer<W> {
     pub(super) fn from_frames(out: W, first: BTreeMap<TraceId, u64>) -> Self {
         let mut section = SectionBuffer::default();
         block::section(&mut section.bytes);
-        Self { out, section, traces: BTreeMap::new(), first, salt: Vec::new(), flushed: 0 }
+        let (encoders, waiting, salt) = Default::default();
+        Self { out, section, encoders, waiting, first, salt, flushed: 0 }
     }
 
     /// Writes a record of the capture's only trace.
@@ -62,29 +59,19 @@ impl<W: Write> Writer<W> {
         earlier_nat: Option<&Arc<NatExplanation>>,
     ) -> io::Result<()> {
         // One trace's ticks must not fall behind another's packets.
-        if self.traces.len() > 1 && !matches!(record, Record::Tick(_)) {
-            for state in self.traces.values_mut() {
-                if let EncoderState::Started(encoder) = state {
-                    encoder.end_ticks(&mut self.section)?;
-                }
-            }
+        if self.encoders.len() + self.waiting.len() > 1 && !matches!(record, Record::Tick(_)) {
+            self.encoders.values_mut().try_for_each(|it| it.end_ticks(&mut self.section))?;
         }
-        let state = self.traces.entry(trace).or_insert(EncoderState::Waiting(Vec::new()));
-        match (&mut *state, record) {
-            (EncoderState::Started(encoder), _) => {
-                encoder.record(record, earlier_nat, &mut self.section)?
-            }
-            (EncoderState::Waiting(facts), Record::Start(start)) => {
-                let first = self.first.get(&trace).copied().unwrap_or(0);
-                *state = EncoderState::Started(Box::new(Encoder::begin(
-                    start,
-                    facts,
-                    first,
-                    &self.salt,
-                    &mut self.section,
-                )?));
-            }
-            (EncoderState::Waiting(facts), _) => facts.push(record.clone()),
+        if let Some(encoder) = self.encoders.get_mut(&trace) {
+            encoder.record(record, earlier_nat, &mut self.section)?;
+        } else if let Record::Start(start) = record {
+            let first = self.first.get(&trace).copied().unwrap_or(0);
+            let facts = self.waiting.entry(trace).or_default();
+            let encoder = Encoder::begin(start, facts, first, &self.salt, &mut self.section)?;
+            self.waiting.remove(&trace);
+            self.encoders.insert(trace, encoder);
+        } else {
+            self.waiting.entry(trace).or_default().push(record.clone());
         }
         let is_due = matches!(record, Record::Start(_) | Record::Tick(_) | Record::End(_));
         if is_due || self.section.bytes.len() >= BUFFER { self.flush() } else { Ok(()) }
@@ -104,11 +91,7 @@ impl<W: Write> Writer<W> {
 
     /// The number of each trace's next frame.
     pub(super) fn next_frames(&self) -> BTreeMap<TraceId, u64> {
-        let numbers = self.traces.iter().filter_map(|(&trace, state)| match state {
-            EncoderState::Started(encoder) => Some((trace, encoder.number)),
-            EncoderState::Waiting(_) => None,
-        });
-        numbers.collect()
+        self.encoders.iter().map(|(&trace, encoder)| (trace, encoder.number)).collect()
     }
 }
 

@@ -83,6 +83,10 @@ impl Anonymizer {
         if net == net.trunc() { whole.trunc() } else { whole }
     }
 
+    pub(super) fn networks(&self, nets: Vec<IpNet>) -> Vec<IpNet> {
+        nets.into_iter().map(|net| self.network(net)).collect()
+    }
+
     pub(super) fn host_in(&self, net: IpNet) -> IpNet {
         let address = self.address(net.addr());
         IpNet::new(address, net.prefix_len()).unwrap_or(address.into())

@@ -22,18 +22,18 @@ impl Anonymizer {
                     name: self.name(&name),
                     internal_ips: self.all(internal_ips),
                     addresses: self.all(addresses),
-                    pod_cidrs: pod_cidrs.into_iter().map(|net| self.network(net)).collect(),
+                    pod_cidrs: self.networks(pod_cidrs),
                 })
             }
             NodeGone(name) => NodeGone(self.name(&name)),
         }
     }
 
-    fn all(&self, addresses: Vec<IpAddr>) -> Vec<IpAddr> {
+    pub(super) fn all(&self, addresses: Vec<IpAddr>) -> Vec<IpAddr> {
         addresses.into_iter().map(|address| self.address(address)).collect()
     }
 
-    fn object_name(&self, ObjectName { namespace, name }: ObjectName) -> ObjectName {
+    pub(super) fn object_name(&self, ObjectName { namespace, name }: ObjectName) -> ObjectName {
         ObjectName { namespace: self.name(&namespace), name: self.name(&name) }
     }
 
@@ -77,10 +77,8 @@ impl Anonymizer {
         }
     }
 
-    fn member(
-        &self,
-        ServiceEndpoint { address, ports, ready, pod, node, hostname }: ServiceEndpoint,
-    ) -> ServiceEndpoint {
+    fn member(&self, member: ServiceEndpoint) -> ServiceEndpoint {
+        let ServiceEndpoint { address, ports, ready, pod, node, hostname } = member;
         let port = |EndpointPort { name, proto, port }| EndpointPort {
             name: name.map(|name| self.port(&name)),
             proto,

@@ -17,7 +17,7 @@ impl Anonymizer {
             endpoint: endpoint.map(|it| self.socket(it)),
             last_handshake,
         });
-        let others_allow = others_allow.into_iter().map(|net| self.network(net)).collect();
+        let others_allow = self.networks(others_allow);
         WireGuardRoute { link, address: self.address(address), port, peer, others_allow }
     }
 

@@ -43,18 +43,13 @@ impl Anonymizer {
                 let address = self.endpoint(address);
                 Fact::VirtualService(VirtualService { address, scheduler, servers })
             }
-            Fact::ClusterCidrs(nets) => {
-                Fact::ClusterCidrs(nets.into_iter().map(|net| self.network(net)).collect())
-            }
+            Fact::ClusterCidrs(nets) => Fact::ClusterCidrs(self.networks(nets)),
             Fact::Cluster(fact) => Fact::Cluster(self.cluster_fact(fact)),
             Fact::Sockets(sockets) => Fact::Sockets(self.sockets(sockets)),
             Fact::PodNetns(PodNetns { pod, own_link, facts, redirects }) => {
-                Fact::PodNetns(PodNetns {
-                    pod,
-                    own_link,
-                    facts: facts.into_iter().map(|fact| self.fact(fact)).collect(),
-                    redirects: redirects.into_iter().map(|it| self.redirect(it)).collect(),
-                })
+                let facts = facts.into_iter().map(|fact| self.fact(fact)).collect();
+                let redirects = redirects.into_iter().map(|it| self.redirect(it)).collect();
+                Fact::PodNetns(PodNetns { pod, own_link, facts, redirects })
             }
             Fact::Limiters(link, limiters) => {
                 Fact::Limiters(link, limiters.into_iter().map(limiter).collect())
@@ -88,14 +83,9 @@ impl Anonymizer {
             LinkKind::Gre { remote } => LinkKind::Gre { remote: end(remote) },
             LinkKind::Stacked(stacked) => {
                 let StackedLink { driver, parent, namespace, own_index, addresses } = *stacked;
-                let addresses = addresses.into_iter().map(|own| self.address(own)).collect();
-                LinkKind::Stacked(Box::new(StackedLink {
-                    driver,
-                    parent,
-                    namespace,
-                    own_index,
-                    addresses,
-                }))
+                let addresses = self.all(addresses);
+                let stacked = StackedLink { driver, parent, namespace, own_index, addresses };
+                LinkKind::Stacked(Box::new(stacked))
             }
             kind @ (LinkKind::Loopback
             | LinkKind::Bridge { calls_iptables: _, calls_ip6tables: _ }

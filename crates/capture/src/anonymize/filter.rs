@@ -8,10 +8,8 @@ use tracer_model::{
 use super::Anonymizer;
 
 impl Anonymizer {
-    pub(super) fn filter(
-        &self,
-        Filter { targets, only, except, expression, drops }: Filter,
-    ) -> Filter {
+    pub(super) fn filter(&self, filter: Filter) -> Filter {
+        let Filter { targets, only, except, expression, drops } = filter;
         Filter {
             targets: targets.into_iter().map(|target| self.target(target)).collect(),
             only: self.lists(only),

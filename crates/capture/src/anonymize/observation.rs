@@ -22,9 +22,7 @@ impl Anonymizer {
             in_link: context.in_link,
             route_link: context.route_link,
             mark: context.mark,
-            macs: context
-                .macs
-                .map(|Macs { dst, src }| Macs { dst: self.mac(dst), src: self.mac(src) }),
+            macs: context.macs.map(|it| Macs { dst: self.mac(it.dst), src: self.mac(it.src) }),
             gso_size: context.gso_size,
             length_kib: context.length_kib,
             inner_at: context.inner_at,
@@ -55,33 +53,20 @@ impl Anonymizer {
     }
 
     pub(super) fn dropped(&self, dropped: Arc<Dropped>) -> Arc<Dropped> {
-        let Dropped {
-            reason,
-            function,
-            in_pod,
-            table_full,
-            rule,
-            ports_taken,
-            ovs,
-            ipsec,
-            program,
-            stack,
-        } = Arc::unwrap_or_clone(dropped);
-        let rule = rule.map(|rule| self.explanation(&rule));
-        let ovs = ovs.map(|it| Arc::new(self.ovs_verdict(Arc::unwrap_or_clone(it))));
-        let ipsec = ipsec.map(|fault| Box::new(self.ipsec_fault(*fault)));
-        let program = program.map(|it| Arc::new(self.program_drop(Arc::unwrap_or_clone(it))));
+        let dropped = Arc::unwrap_or_clone(dropped);
         Arc::new(Dropped {
-            reason,
-            function,
-            in_pod,
-            table_full,
-            rule,
-            ports_taken,
-            ovs,
-            ipsec,
-            program,
-            stack,
+            reason: dropped.reason,
+            function: dropped.function,
+            in_pod: dropped.in_pod,
+            table_full: dropped.table_full,
+            rule: dropped.rule.map(|rule| self.explanation(&rule)),
+            ports_taken: dropped.ports_taken,
+            ovs: dropped.ovs.map(|it| Arc::new(self.ovs_verdict(Arc::unwrap_or_clone(it)))),
+            ipsec: dropped.ipsec.map(|fault| Box::new(self.ipsec_fault(*fault))),
+            program: dropped
+                .program
+                .map(|it| Arc::new(self.program_drop(Arc::unwrap_or_clone(it)))),
+            stack: dropped.stack,
         })
     }
 
@@ -94,12 +79,7 @@ impl Anonymizer {
     }
 
     fn entry(&self, CtEntry { state, is_reply, confirmed, original, reply }: CtEntry) -> CtEntry {
-        CtEntry {
-            state,
-            is_reply,
-            confirmed,
-            original: self.tuple(original),
-            reply: self.tuple(reply),
-        }
+        let (original, reply) = (self.tuple(original), self.tuple(reply));
+        CtEntry { state, is_reply, confirmed, original, reply }
     }
 }

@@ -1,8 +1,7 @@
 //! Open vSwitch's flows, and OVN's.
 
-use tracer_model::{
-    cluster::ObjectName,
-    record::{Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, OvsEnd, OvsVerdict},
+use tracer_model::record::{
+    Acl, AclOwner, FlowAuthor, LoadBalancer, LogicalFlow, OpenFlow, OvsEnd, OvsVerdict,
 };
 
 use super::{Anonymizer, allowlist::OPENFLOW, key::HashDomain};
@@ -45,32 +44,22 @@ impl Anonymizer {
         }
     }
 
-    pub(super) fn load_balancer(
-        &self,
-        LoadBalancer { address, name, service }: LoadBalancer,
-    ) -> LoadBalancer {
-        let service = service.map(|service| self.owner_name(&service));
+    pub(super) fn load_balancer(&self, balancer: LoadBalancer) -> LoadBalancer {
+        let LoadBalancer { address, name, service } = balancer;
+        let service = service.map(|service| self.object_name(service));
         LoadBalancer { address: self.endpoint(address), name: self.removed(&name), service }
     }
 
     fn acl(&self, Acl { name, matches, rejects, owner }: Acl) -> Acl {
         let owner = owner.map(|owner| match owner {
-            AclOwner::NetworkPolicy(policy) => AclOwner::NetworkPolicy(self.owner_name(&policy)),
+            AclOwner::NetworkPolicy(policy) => AclOwner::NetworkPolicy(self.object_name(policy)),
             AclOwner::DefaultDeny(namespace) => AclOwner::DefaultDeny(self.name(&namespace)),
             AclOwner::Other { kind, name } => {
                 AclOwner::Other { kind: self.flow_text(&kind), name: self.name(&name) }
             }
         });
-        Acl {
-            name: name.map(|name| self.removed(&name)),
-            matches: self.flow_text(&matches),
-            rejects,
-            owner,
-        }
-    }
-
-    fn owner_name(&self, name: &ObjectName) -> ObjectName {
-        ObjectName::new(self.name(&name.namespace), self.name(&name.name))
+        let name = name.map(|name| self.removed(&name));
+        Acl { name, matches: self.flow_text(&matches), rejects, owner }
     }
 
     /// A match or a list of actions. Its syntax is kept, and each value is replaced as in a rule.

@@ -12,11 +12,8 @@ impl Anonymizer {
         let program = |BpfProgram { name, id, hook }| {
             let mut prefixes = Product::PREFIXES.into_iter().map(|(prefix, _)| prefix);
             let prefix = prefixes.find(|prefix| name.starts_with(prefix)).unwrap_or_default();
-            BpfProgram {
-                name: format!("{prefix}{}", self.scramble(&name[prefix.len()..])),
-                id,
-                hook,
-            }
+            let name = format!("{prefix}{}", self.scramble(&name[prefix.len()..]));
+            BpfProgram { name, id, hook }
         };
         programs.into_iter().map(program).collect()
     }
@@ -28,10 +25,8 @@ impl Anonymizer {
         BpfDrop { programs: self.programs(programs), has_other_filters, is_failed_redirect, cilium }
     }
 
-    pub(super) fn socket_hook(
-        &self,
-        SocketHook { called, programs, is_undone }: SocketHook,
-    ) -> SocketHook {
+    pub(super) fn socket_hook(&self, hook: SocketHook) -> SocketHook {
+        let SocketHook { called, programs, is_undone } = hook;
         SocketHook { called: self.endpoint(called), programs: self.programs(programs), is_undone }
     }
 

@@ -49,18 +49,10 @@ pub(crate) struct FrameReader {
 
 impl FrameReader {
     pub(crate) fn new(input: Box<dyn Read + Send>) -> Self {
-        let (buffer, offset, next_offset, interfaces, is_pcap, has_notes) = Default::default();
-        Self {
-            input,
-            buffer,
-            offset,
-            next_offset,
-            time: Time::default(),
-            order: FileByteOrder::Little,
-            interfaces,
-            is_pcap,
-            has_notes,
-        }
+        let (buffer, offset, next_offset, time, interfaces, is_pcap, has_notes) =
+            Default::default();
+        let order = FileByteOrder::Little;
+        Self { input, buffer, offset, next_offset, time, order, interfaces, is_pcap, has_notes }
     }
 
     /// That of the frame which was given last.

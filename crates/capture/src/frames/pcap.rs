@@ -57,16 +57,9 @@ impl FrameReader {
         };
         self.next_offset += size as u64;
         bytes.advance(PACKET_HEADER);
-        let time =
-            TimestampFormat { offset_seconds: seconds.into(), ..self.interfaces[0].timestamps }
-                .time(fraction.into());
-        Ok(Some(CapturedFrame {
-            time,
-            captured: bytes.len(),
-            bytes,
-            length,
-            interface: 0,
-            order: self.order,
-        }))
+        let format =
+            TimestampFormat { offset_seconds: seconds.into(), ..self.interfaces[0].timestamps };
+        let (time, captured) = (format.time(fraction.into()), bytes.len());
+        Ok(Some(CapturedFrame { time, captured, bytes, length, interface: 0, order: self.order }))
     }
 }

@@ -96,24 +96,17 @@ impl Importer {
         }
         self.advance(time, out);
         if self.links.len() < MAX_LINKS && self.links.insert(link) {
-            self.emit(
-                Record::Fact(self.now, Fact::Link(describe_link(link, &header, interface))),
-                out,
-            );
+            let fact = Fact::Link(describe_link(link, &header, interface));
+            self.emit(Record::Fact(self.now, fact), out);
         }
-        let is_any = header.direction != FrameDirection::Unknown && header.index.is_none();
-        let seen_at = CapturePoint {
-            link,
-            direction: header.direction,
-            is_any,
-            is_for_other: header.is_for_other,
-        };
+        let LinkHeader { direction, is_for_other, .. } = header;
+        let is_any = direction != FrameDirection::Unknown && header.index.is_none();
+        let seen_at = CapturePoint { link, direction, is_any, is_for_other };
         let Some((skb, in_link)) = self.paths.identify(self.now, seen_at, &headers, &bytes) else {
             self.skipped.count(SkipReason::Repeated);
             return Ok(());
         };
-        let point =
-            if header.direction == FrameDirection::In { Point::Ingress } else { Point::Egress };
+        let point = if direction == FrameDirection::In { Point::Ingress } else { Point::Egress };
         let macs =
             Some(Macs { dst: Mac([0xff; 6]), ..Macs::default() }).filter(|_| header.is_for_group);
         let context = Context {
@@ -182,14 +175,11 @@ fn describe_link(index: IfIndex, header: &LinkHeader, interface: &CaptureInterfa
         (None, None, FrameDirection::Unknown) => "the link".to_owned(),
         (None, None, _) => "any".to_owned(),
     };
+    let is_directed = header.direction != FrameDirection::Unknown;
     Link {
         index,
         name,
-        kind: if header.direction == FrameDirection::Unknown {
-            LinkKind::Undirected
-        } else {
-            LinkKind::Other
-        },
+        kind: if is_directed { LinkKind::Other } else { LinkKind::Undirected },
         ethernet: true,
         up: true,
         mtu: 0,

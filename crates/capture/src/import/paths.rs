@@ -13,7 +13,7 @@ use tracer_model::{
     time::Time,
 };
 
-use super::link::FrameDirection;
+use super::link::FrameDirection::{self, In, Out};
 
 /// A packet crosses a node in less time, and TCP sends one again after more.
 const MAX_CROSSING: Duration = Duration::from_millis(50);
@@ -74,20 +74,13 @@ impl PathMatcher {
                 return None;
             }
             self.count += 1;
-            self.paths.insert(
-                key,
-                ImportedPath {
-                    skb: SkbId(self.count),
-                    time,
-                    points: Vec::new(),
-                    tuples: [headers.tuple; 2],
-                },
-            );
+            let (skb, tuples) = (SkbId(self.count), [headers.tuple; 2]);
+            self.paths.insert(key, ImportedPath { skb, time, points: Vec::new(), tuples });
         }
         let path = self.paths.get(&key)?;
         (path.time, path.tuples[1]) = (time, headers.tuple);
         path.points.push(point);
-        let came_in = path.points.iter().rfind(|point| point.direction == FrameDirection::In);
+        let came_in = path.points.iter().rfind(|point| point.direction == In);
         Some((path.skb, came_in.map(|point| point.link)))
     }
 
@@ -101,7 +94,7 @@ impl PathMatcher {
             self.data.peek(&ack),
             Some(&(seen, first, length)) if time.since(seen) < MAX_CROSSING && (1..length).contains(&seq.wrapping_sub(first))
         );
-        if is_inside && point.direction == FrameDirection::Out {
+        if is_inside && point.direction == Out {
             return true;
         }
         self.data.insert(ack, (time, seq, headers.payload));
@@ -112,8 +105,7 @@ impl PathMatcher {
 impl ImportedPath {
     /// A promiscuous bridge hands the node a copy of each frame that it has switched, and the node ignores it.
     fn is_copied_up(&self, time: Time, point: CapturePoint, tuple: Tuple) -> bool {
-        let has_just_left =
-            matches!(self.points.last(), Some(last) if last.direction == FrameDirection::Out);
+        let has_just_left = matches!(self.points.last(), Some(last) if last.direction == Out);
         let is_elsewhere =
             point.is_any || self.points.iter().all(|earlier| earlier.link != point.link);
         point.is_for_other
@@ -125,13 +117,9 @@ impl ImportedPath {
 
     /// Whether a frame with the same key is this packet further on, and not a retransmission or a reply.
     fn continues_at(&self, time: Time, point: CapturePoint, tuple: Tuple) -> bool {
-        let has_left = self.points.iter().any(|point| point.direction == FrameDirection::Out);
-        let limit = if point.direction == FrameDirection::Out && !has_left {
-            MAX_QUEUED
-        } else {
-            MAX_CROSSING
-        };
-        let comes_anew = point.direction == FrameDirection::In && has_left;
+        let has_left = self.points.iter().any(|point| point.direction == Out);
+        let limit = if point.direction == Out && !has_left { MAX_QUEUED } else { MAX_CROSSING };
+        let comes_anew = point.direction == In && has_left;
         let is_here_again = !point.is_any && self.points.contains(&point);
         // An echo server's answer looks just like the request.
         let is_answer = self.tuples.contains(&tuple.reversed()) && tuple != tuple.reversed();

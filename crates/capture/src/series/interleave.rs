@@ -43,9 +43,7 @@ impl Interleave {
                 Ok(reader) => {
                     self.advance((time, FileId(self.opened)), Box::new(OpenFile { path, reader }))
                 }
-                Err(error) => {
-                    self.errors.push_back(Error::InFile(path, Box::new(Error::Io(error))))
-                }
+                Err(error) => self.errors.push_back(Error::Io(error).in_file(path)),
             }
         }
     }
@@ -60,9 +58,7 @@ impl Interleave {
                     self.open.insert((now, id), (file, next));
                     return;
                 }
-                Err(error) => {
-                    self.errors.push_back(Error::InFile(file.path.clone(), Box::new(error)))
-                }
+                Err(error) => self.errors.push_back(error.in_file(file.path.clone())),
             }
         }
     }

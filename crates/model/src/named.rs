@@ -69,11 +69,8 @@ pub struct NamedNeighbour {
 impl fmt::Display for NamedNeighbour {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { address, link, mac, is_permanent } = self;
-        write!(
-            out,
-            "{address} dev {link} lladdr {mac}{}",
-            if *is_permanent { " PERMANENT" } else { "" }
-        )
+        let permanent = if *is_permanent { " PERMANENT" } else { "" };
+        write!(out, "{address} dev {link} lladdr {mac}{permanent}")
     }
 }
 
@@ -116,10 +113,7 @@ impl fmt::Display for NamedRoute {
         if route.table != RouteTable::MAIN {
             write!(out, " table {}", route.table.0)?;
         }
-        if let Some(rule) = &self.rule {
-            write!(out, " (by ip rule {rule})")?;
-        }
-        Ok(())
+        self.rule.iter().try_for_each(|rule| write!(out, " (by ip rule {rule})"))
     }
 }
 
@@ -145,8 +139,5 @@ fn write_part(
     key: &str,
     value: Option<impl fmt::Display>,
 ) -> fmt::Result {
-    match value {
-        Some(value) => write!(out, " {key} {value}"),
-        None => Ok(()),
-    }
+    value.map_or(Ok(()), |value| write!(out, " {key} {value}"))
 }

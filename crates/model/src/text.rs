@@ -15,9 +15,6 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.bytes().fold(false, suspect) || !text.contains(acts) {
         return text.into();
     }
-    text.chars()
-        .map(
-            |letter| if acts(letter) { letter.escape_unicode().to_string() } else { letter.into() },
-        )
-        .collect()
+    let spell = |it: char| if acts(it) { it.escape_unicode().to_string() } else { it.into() };
+    text.chars().map(spell).collect()
 }

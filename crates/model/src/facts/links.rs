@@ -1,6 +1,6 @@
 //! The node's interfaces, and what each is for.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, net::IpAddr};
 
 use rustc_hash::FxHashSet;
 
@@ -45,7 +45,10 @@ impl Facts {
         self.stacked.remove(&index);
         self.stacked.values_mut().for_each(|siblings| siblings.retain(|other| *other != index));
         self.remove_routes_through(index);
-        self.remove_addresses(|address| address.link == index);
+        self.addresses.retain(|_, same| {
+            same.retain(|address| address.link != index);
+            !same.is_empty()
+        });
         self.sockets.remove(&Namespace::Pod(index));
         self.pods.remove(&index);
         self.limiters.remove(&index);
@@ -131,13 +134,10 @@ impl Facts {
                 address.net.prefix_len() < address.net.max_prefix_len()
                     && !crate::net::is_link_local(address.net.addr())
             });
-            let defaults = self.routes().filter(|route| route.to.prefix_len() == 0);
-            let uplinks: FxHashSet<_> = subnets
-                .map(|address| address.link)
-                .chain(defaults.filter_map(|r| r.link))
-                .collect();
-            let gateways = self.routes().filter(|route| route.to.prefix_len() == 0);
-            let internal = gateways.filter_map(|route| self.link(route.link?));
+            let defaults =
+                || self.routes().filter(|it| it.to.prefix_len() == 0).filter_map(|it| it.link);
+            let uplinks: FxHashSet<_> = subnets.map(|own| own.link).chain(defaults()).collect();
+            let internal = defaults().filter_map(|link| self.link(link));
             let taken_over: Vec<_> =
                 internal.filter(|it| it.kind == LinkKind::Ovs).map(|it| it.mac).collect();
             let leads_to_pod = |link: &&Link| match link.kind {
@@ -150,11 +150,7 @@ impl Facts {
     }
 
     /// The tunnel's remote end for packets that a tunnel device sends to this next hop.
-    pub fn remote_for(
-        &self,
-        link: IfIndex,
-        next_hop: std::net::IpAddr,
-    ) -> Option<std::net::IpAddr> {
+    pub fn remote_for(&self, link: IfIndex, next_hop: IpAddr) -> Option<IpAddr> {
         match self.link(link)?.kind {
             LinkKind::Ipip => Some(next_hop),
             LinkKind::Geneve { remote, .. } | LinkKind::Gre { remote } => remote,

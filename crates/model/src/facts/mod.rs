@@ -48,17 +48,13 @@ impl Facts {
             Fact::Neighbour(neighbour) => {
                 self.neighbours.insert((neighbour.link, neighbour.address), *neighbour);
             }
-            Fact::FdbEntry(entry) => {
-                self.fdb.insert((entry.link, entry.mac), entry.remote);
-            }
+            Fact::FdbEntry(entry) => _ = self.fdb.insert((entry.link, entry.mac), entry.remote),
             Fact::FdbEntryGone(entry) => {
                 if self.fdb_entry(entry.link, entry.mac) == Some(entry.remote) {
                     self.fdb.remove(&(entry.link, entry.mac));
                 }
             }
-            Fact::Sysctl { name, value } => {
-                self.sysctls.insert(name.clone(), value.clone());
-            }
+            Fact::Sysctl { name, value } => drop(self.sysctls.insert(name.clone(), value.clone())),
             Fact::SysctlGone(name) => drop(self.sysctls.remove(name)),
             Fact::VirtualServiceGone(address) => drop(self.virtual_services.remove(address)),
             Fact::VirtualService(service) => {
@@ -66,18 +62,12 @@ impl Facts {
             }
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs.clone_from(cidrs),
             Fact::Cluster(fact) => self.cluster.apply(fact),
-            Fact::Sockets(sockets) => {
-                self.sockets.insert(sockets.namespace, sockets.clone());
-            }
+            Fact::Sockets(sockets) => drop(self.sockets.insert(sockets.namespace, sockets.clone())),
             Fact::PodNetns(pod_netns) => {
                 self.pods.insert(pod_netns.pod, PodFacts::new(pod_netns));
             }
-            Fact::Limiters(link, limiters) if limiters.is_empty() => {
-                self.limiters.remove(link);
-            }
-            Fact::Limiters(link, limiters) => {
-                self.limiters.insert(*link, limiters.clone());
-            }
+            Fact::Limiters(link, all) if all.is_empty() => drop(self.limiters.remove(link)),
+            Fact::Limiters(link, all) => drop(self.limiters.insert(*link, all.clone())),
             Fact::Ovs(state) => self.ovs = Some(*state),
             Fact::LoadBalancer(balancer) => {
                 self.load_balancers.insert(balancer.address, balancer.clone());
@@ -86,16 +76,15 @@ impl Facts {
                 self.wireguard_routes.insert((route.link, route.address), route.clone())
             }
             Fact::TunnelDrop(drop) => self.tunnel_drops.insert(drop.peer(), drop.clone()),
-            Fact::Programs(link, programs) => self.set_programs(*link, programs),
+            Fact::Programs(link, all) if all.is_empty() => drop(self.programs.remove(link)),
+            Fact::Programs(link, all) => drop(self.programs.insert(*link, all.clone())),
             Fact::SocketPrograms => self.has_socket_programs = true,
             Fact::PacketsOnly => self.is_packets_only = true,
             Fact::ClockOffset(offset) => self.clock_offset = *offset,
             Fact::MappedService(service) => {
                 self.mapped_services.insert(service.address, service.clone())
             }
-            Fact::XdpDrops(drops) => {
-                self.xdp_drops.insert(drops.link, *drops);
-            }
+            Fact::XdpDrops(drops) => _ = self.xdp_drops.insert(drops.link, *drops),
             Fact::PodsRoutableFrom(peer) => self.pods_routable_from.insert(*peer, ()),
         }
         if changes_layout(fact) {
@@ -164,13 +153,6 @@ impl Facts {
     /// This address, on each interface that has it.
     pub fn addresses_like(&self, address: IpAddr) -> &[Address] {
         self.addresses.get(&address).map_or(&[], Vec::as_slice)
-    }
-
-    fn remove_addresses(&mut self, gone: impl Fn(&Address) -> bool) {
-        self.addresses.retain(|_, same| {
-            same.retain(|address| !gone(address));
-            !same.is_empty()
-        });
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &Address> {

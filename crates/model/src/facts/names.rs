@@ -24,13 +24,9 @@ impl Facts {
 
     /// The service or pod at an address.
     pub fn name(&self, at: Endpoint) -> Option<&ObjectName> {
-        match self.service_at(at) {
-            Some(service) => Some(&service.name),
-            None => self
-                .cluster
-                .pod_name_at(at.address)
-                .or_else(|| self.load_balancer(at)?.service.as_ref()),
-        }
+        let service = self.service_at(at).map(|service| &service.name);
+        let name = service.or_else(|| self.cluster.pod_name_at(at.address));
+        name.or_else(|| self.load_balancer(at)?.service.as_ref())
     }
 
     pub fn pod_behind(&self, link: IfIndex) -> Option<&ObjectName> {
@@ -58,11 +54,8 @@ impl Facts {
 
     /// `None` unless the neighbour is resolved.
     pub fn named_neighbour(&self, entry: &Neighbour) -> Option<NamedNeighbour> {
-        let Neighbour { link, address, state: NeighbourState::Resolved(mac), is_permanent } =
-            *entry
-        else {
-            return None;
-        };
+        let Neighbour { link, address, state, is_permanent } = *entry;
+        let NeighbourState::Resolved(mac) = state else { return None };
         Some(NamedNeighbour { address, link: self.link_name(link).into_owned(), mac, is_permanent })
     }
 

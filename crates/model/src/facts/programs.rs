@@ -7,13 +7,6 @@ use crate::{
 };
 
 impl Facts {
-    pub(super) fn set_programs(&mut self, link: IfIndex, programs: &[BpfProgram]) {
-        match programs {
-            [] => self.programs.remove(&link),
-            _ => self.programs.insert(link, programs.to_vec()),
-        };
-    }
-
     /// In the order that they run at each hook.
     pub fn programs(&self, link: IfIndex) -> &[BpfProgram] {
         self.programs.get(&link).map_or(&[], Vec::as_slice)

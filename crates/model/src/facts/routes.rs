@@ -107,10 +107,8 @@ impl Facts {
                 let length = u32::from(route.to.prefix_len());
                 route.kind != RouteKind::Throw && rule.suppress_length.is_none_or(|up| length > up)
             })?;
-            Some(RouteLookup {
-                rule: (table != RouteTable::MAIN).then_some(rule),
-                route: Some(route),
-            })
+            let rule = (table != RouteTable::MAIN).then_some(rule);
+            Some(RouteLookup { rule, route: Some(route) })
         })
     }
 

@@ -18,11 +18,7 @@ impl Filter {
             [Proto::ICMP, Proto::ICMP6, Proto::IPIP, Proto::IPV6, Proto::GRE, Proto::ESP];
         let needs_ports = !self.only.ports.is_empty() || is_all(&self.targets, Target::has_port);
         let lacks_ports = is_all(&self.only.protos, |proto| WITHOUT_PORTS.contains(proto));
-        if needs_ports && lacks_ports {
-            Some(format!("{} has no ports", self.only.protos[0]))
-        } else {
-            None
-        }
+        (needs_ports && lacks_ports).then(|| format!("{} has no ports", self.only.protos[0]))
     }
 
     fn mixed_families(&self) -> Option<String> {
@@ -39,11 +35,8 @@ impl Filter {
                 || is_all(&self.only.dst, is_other_host)
                 || is_all(&self.only.protos, |&proto| proto == Proto::ICMP6 && !ipv6))
         };
-        if can_be(false) || can_be(true) {
-            None
-        } else {
-            Some("one part is for IPv4 only, and another for IPv6".to_owned())
-        }
+        let is_mixed = !can_be(false) && !can_be(true);
+        is_mixed.then(|| "one part is for IPv4 only, and another for IPv6".to_owned())
     }
 
     fn all_left_out(&self) -> Option<&'static str> {

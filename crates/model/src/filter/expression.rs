@@ -108,10 +108,8 @@ impl Expression {
 
     /// `length` is the packet's before it was cut.
     pub fn matches(&self, packet: &[u8], length: u32) -> bool {
-        let machine = CbpfMachine {
-            length: length.saturating_add(Self::LINK_HEADER),
-            ..CbpfMachine::default()
-        };
+        let length = length.saturating_add(Self::LINK_HEADER);
+        let machine = CbpfMachine { length, ..CbpfMachine::default() };
         machine.run(&self.program, packet).is_some_and(|result| result != 0)
     }
 }

@@ -120,6 +120,7 @@ impl Cause {
 
     pub fn subject(&self, witness: &Witness) -> Subject {
         use Cause::*;
+        let [service, backend] = [witness.service.at, witness.backend.at].map(Subject::Endpoint);
         let out_link = Subject::Link(witness.out_link.as_ref().map(|link| link.index));
         match self {
             ReplyNotTranslated { bypass, .. } => match bypass {
@@ -129,7 +130,7 @@ impl Cause {
                 Bypass::Programs(_) => Subject::Number(3),
                 Bypass::NoReceiveHook => Subject::Number(4),
                 Bypass::Unknown { .. } => Subject::Number(5),
-                Bypass::OtherSource => Subject::Endpoint(witness.backend.at),
+                Bypass::OtherSource => backend,
                 Bypass::Bridge { name, .. } => Subject::Name(name.clone()),
             },
             InvalidDropped { why, .. } => Subject::Number(match why {
@@ -143,10 +144,8 @@ impl Cause {
                 Subject::Number(taken.rule.as_ref().map_or(0, |it| it.priority))
             }
             DnsFailure(rcode) => Subject::Answer(witness.service.at.address, *rcode),
-            DnsIgnored { .. } | IdleTimeout { .. } => Subject::Endpoint(witness.service.at),
-            AcceptQueueFull { .. } | ConnectionReset(_) | RequestUnanswered { .. } => {
-                Subject::Endpoint(witness.backend.at)
-            }
+            DnsIgnored { .. } | IdleTimeout { .. } | CallDenied { .. } => service,
+            AcceptQueueFull { .. } | ConnectionReset(_) | RequestUnanswered { .. } => backend,
             NoFreePort { pod: link, .. } | PodNotProgrammed { link, .. } => {
                 Subject::Link(link.as_ref().map(|link| link.index))
             }
@@ -160,7 +159,7 @@ impl Cause {
                 let names = drop.programs.iter().map(|program| program.name.clone()).collect();
                 Subject::Programs(names, drop.cilium.map(|it| it.reason), witness.backend.at)
             }
-            CallDenied { .. } => Subject::Endpoint(witness.service.at),
+
             WireGuard { way, .. } => match way.peer.and_then(|peer| peer.endpoint) {
                 Some(endpoint) => Subject::Address(endpoint.ip()),
                 None => Subject::Link(Some(way.link)),
@@ -197,8 +196,8 @@ impl Cause {
                 Subject::Address(receiver.at.address)
             }
             NoReply { receiver, .. } => Subject::Endpoint(receiver.at),
-            NoSuchPort { .. } | OutsidePodNetwork { .. } => Subject::Endpoint(witness.service.at),
-            PortClosed { .. } => Subject::Endpoint(witness.backend.at),
+            NoSuchPort { .. } | OutsidePodNetwork { .. } => service,
+            PortClosed { .. } => backend,
             PortsExhausted { wanted, .. } => Subject::Endpoint(wanted.destination()),
             EntryStale { .. } => Subject::Backend(witness.service.at, witness.backend.at),
             NoEndpoints { service, .. } => Subject::Name(service.clone()),
@@ -213,12 +212,9 @@ impl Cause {
             NeverArrived { packet, guess } => {
                 Subject::Between(guess.code(), packet.from.clone(), packet.to.clone())
             }
-            InvalidReply { .. } | TableFull { .. } | EntryExpired { .. } | LocalhostSource(_) => {
-                Subject::Node
-            }
-            PodRouteMissing { .. } | NeighbourTableFull | TooBig(_) | NodeChanged { .. } => {
-                Subject::Node
-            }
+            InvalidReply { .. } | TableFull { .. } | EntryExpired { .. } => Subject::Node,
+            LocalhostSource(_) | PodRouteMissing { .. } | NeighbourTableFull => Subject::Node,
+            TooBig(_) | NodeChanged { .. } => Subject::Node,
         }
     }
 }

@@ -114,12 +114,8 @@ pub(super) fn parse(proto: Proto, bytes: Option<&[u8]>) -> (Transport, u16, u16,
             return (echo, word(4), word(4), 8);
         }
         (Proto::ICMP | Proto::ICMP6, _) => {
-            return (
-                IcmpError::parse(proto, head).map_or(Transport::Other, Transport::Error),
-                0,
-                0,
-                8,
-            );
+            let error = IcmpError::parse(proto, head);
+            return (error.map_or(Transport::Other, Transport::Error), 0, 0, 8);
         }
         _ => return (Transport::Other, 0, 0, 0),
     };
@@ -131,8 +127,6 @@ fn tcp(bytes: &[u8]) -> Option<(Transport, usize)> {
     let seq = u32::from_be_bytes(field(bytes, 4)?);
     let ack = u32::from_be_bytes(field(bytes, 8)?);
     let window = u16::from_be_bytes(field(bytes, 14)?);
-    Some((
-        Transport::Tcp { seq, ack, flags: TcpFlags(flags), window },
-        usize::from(offset >> 4).max(5) * 4,
-    ))
+    let length = usize::from(offset >> 4).max(5) * 4;
+    Some((Transport::Tcp { seq, ack, flags: TcpFlags(flags), window }, length))
 }

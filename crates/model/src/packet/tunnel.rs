@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use serde::Serialize;
 
-use super::{Ip, field::field};
+use super::{
+    Ip,
+    field::{field, word},
+};
 use crate::net::{Mac, Proto, Tuple};
 
 /// UDP's header, and the part that VXLAN's and Geneve's both have.
@@ -89,7 +92,7 @@ impl TunnelHeader {
         let outer = Ip::parse(packet).filter(|ip| !ip.fragment.is_later())?;
         let rest = packet.get(outer.header_length..)?;
         let is_tunnel = match outer.proto {
-            Proto::UDP => PORTS.contains(&u16::from_be_bytes(field(rest, 2)?)),
+            Proto::UDP => PORTS.contains(&word(rest, 2)?),
             other => matches!(other, Proto::IPIP | Proto::IPV6 | Proto::GRE),
         };
         if !is_tunnel {
@@ -97,7 +100,7 @@ impl TunnelHeader {
         }
         let fits = |&length: &usize| match Self::parse(outer.proto, &rest[..length]) {
             Some(Self { macs: Some(macs), .. }) => {
-                matches!(field(rest, macs.end), Some(kind) if BARE_IP.contains(&u16::from_be_bytes(kind)))
+                word(rest, macs.end).is_some_and(|kind| BARE_IP.contains(&kind))
             }
             found => found.is_some(),
         };
@@ -127,14 +130,8 @@ impl TunnelHeader {
     /// VXLAN's first byte would give a length of 32 bytes of options, so neither passes for the other.
     fn geneve(bytes: &[u8]) -> Option<Self> {
         let end = UDP_TUNNEL_HEADERS + usize::from(bytes.get(8)? & 0x3f) * 4;
-        let carried = u16::from_be_bytes(field(bytes, 10)?);
-        Self::carrying(
-            TunnelKind::Geneve { vni: vni(bytes)? },
-            UDP_TUNNEL_HEADERS..end,
-            carried,
-            end,
-            bytes,
-        )
+        let kind = TunnelKind::Geneve { vni: vni(bytes)? };
+        Self::carrying(kind, UDP_TUNNEL_HEADERS..end, word(bytes, 10)?, end, bytes)
     }
 
     fn gre(bytes: &[u8]) -> Option<Self> {
@@ -142,16 +139,9 @@ impl TunnelHeader {
         let [checksum, key, sequence] =
             [0x80, 0x20, 0x10].map(|bit| if flags & bit == 0 { 0 } else { 4 });
         let key_at = 4 + checksum;
-        let kind = TunnelKind::Gre {
-            key: field(bytes, key_at).filter(|_| key > 0).map(u32::from_be_bytes),
-        };
-        Self::carrying(
-            kind,
-            4..key_at,
-            u16::from_be_bytes(field(bytes, 2)?),
-            key_at + key + sequence,
-            bytes,
-        )
+        let end = key_at + key + sequence;
+        let key = field(bytes, key_at).filter(|_| key > 0).map(u32::from_be_bytes);
+        Self::carrying(TunnelKind::Gre { key }, 4..key_at, word(bytes, 2)?, end, bytes)
     }
 
     /// `end` is where the tunnel's own header ends.

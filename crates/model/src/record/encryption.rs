@@ -93,11 +93,7 @@ pub struct IpsecTemplate {
 impl fmt::Display for IpsecPolicy {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "src {} dst {}", self.from, self.to)?;
-        match self.template {
-            Some(IpsecTemplate { src, dst, reqid }) => {
-                write!(out, " tmpl src {src} dst {dst} reqid {reqid}")
-            }
-            None => Ok(()),
-        }
+        let Some(IpsecTemplate { src, dst, reqid }) = self.template else { return Ok(()) };
+        write!(out, " tmpl src {src} dst {dst} reqid {reqid}")
     }
 }

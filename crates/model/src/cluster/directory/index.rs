@@ -119,6 +119,14 @@ impl<T: IndexedObject> ObjectIndex<T> {
     }
 }
 
+fn add_missing(own: &mut Vec<IpAddr>, others: &[IpAddr]) {
+    for address in others {
+        if !own.contains(address) {
+            own.push(*address);
+        }
+    }
+}
+
 impl IndexedObject for Pod {
     fn name(&self) -> &ObjectName {
         &self.name
@@ -139,11 +147,7 @@ impl IndexedObject for Pod {
 
     fn fill_from(&mut self, lesser: &Self) {
         // The node sees a new address before the API server does, and secondary networks too.
-        for address in &lesser.addresses {
-            if !self.addresses.contains(address) {
-                self.addresses.push(*address);
-            }
-        }
+        add_missing(&mut self.addresses, &lesser.addresses);
         self.node = self.node.take().or_else(|| lesser.node.clone());
         self.labels = self.labels.take().or_else(|| lesser.labels.clone());
         self.host_interface = self.host_interface.take().or_else(|| lesser.host_interface.clone());
@@ -165,13 +169,8 @@ impl IndexedObject for Service {
         });
         let named = self.endpoints.iter().filter(|endpoint| endpoint.pod.is_some());
         let endpoints = named.map(|endpoint| IndexKey::ServiceEndpoint(endpoint.address));
-        self.addresses
-            .iter()
-            .copied()
-            .map(IndexKey::Address)
-            .chain(node_ports)
-            .chain(endpoints)
-            .collect()
+        let addresses = self.addresses.iter().copied().map(IndexKey::Address);
+        addresses.chain(node_ports).chain(endpoints).collect()
     }
 
     fn fill_from(&mut self, lesser: &Self) {
@@ -180,10 +179,6 @@ impl IndexedObject for Service {
             self.endpoints.clone_from(&lesser.endpoints);
         }
         // Rules that lag behind the API server still translate their addresses.
-        for address in &lesser.addresses {
-            if !self.addresses.contains(address) {
-                self.addresses.push(*address);
-            }
-        }
+        add_missing(&mut self.addresses, &lesser.addresses);
     }
 }

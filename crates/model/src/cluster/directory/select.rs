@@ -180,11 +180,9 @@ fn select_service(
         let proto = Some(port.proto);
         let addresses = service.addresses.iter();
         selectors.extend(addresses.map(|address| Selector::host(*address, Some(port.port), proto)));
-        selectors.extend(port.node_port.map(|port| Selector {
-            net: None,
-            port: Some(port),
-            proto,
-        }));
+        if port.node_port.is_some() {
+            selectors.push(Selector { net: None, port: port.node_port, proto });
+        }
     }
     if service.ports.is_empty() {
         selectors.extend(service.addresses.iter().map(|it| Selector::host(*it, None, None)));

@@ -35,6 +35,7 @@ impl ResourceKind {
 }
 
 pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, TargetProblem> {
+    use ResourceKind::{Namespace, Other, Pod, Service};
     let (path, port) = match word.split_once(':') {
         Some((path, port)) => (path, Some(port_ref(port)?)),
         None => (word, None),
@@ -44,33 +45,28 @@ pub(super) fn parse(word: &str, namespace: Option<&str>) -> Result<Target, Targe
         Ok(Query { namespace, name: subdomain(name)?, port: port.clone() })
     };
     let group = |namespace: Option<&str>, members| {
-        Ok(Target::Group(Group {
-            namespace: namespace.map(label).transpose()?,
-            members,
-            port: port.clone(),
-        }))
+        let namespace = namespace.map(label).transpose()?;
+        Ok(Target::Group(Group { namespace, members, port: port.clone() }))
     };
     let parts: Vec<_> = path.split('/').collect();
     match (parts.first().and_then(|first| ResourceKind::parse(first)), parts.as_slice()) {
         (_, [""] | [_, ""]) => Err(TargetProblem::Empty),
-        (_, [host]) | (Some(ResourceKind::Service), [_, host]) if host.contains('.') => {
+        (_, [host]) | (Some(Service), [_, host]) if host.contains('.') => {
             dns(host, namespace, port)
         }
         (_, [name]) => query(namespace, name).map(Target::Either),
-        (Some(ResourceKind::Other), _) => Err(TargetProblem::Kind),
-        (Some(ResourceKind::Pod), [_, name]) => query(namespace, name).map(Target::Pod),
-        (Some(ResourceKind::Pod), [_, own, name]) => query(Some(own), name).map(Target::Pod),
-        (Some(ResourceKind::Service), [_, name]) => query(namespace, name).map(Target::Service),
-        (Some(ResourceKind::Service), [_, own, name]) => {
-            query(Some(own), name).map(Target::Service)
-        }
+        (Some(Other), _) => Err(TargetProblem::Kind),
+        (Some(Pod), [_, name]) => query(namespace, name).map(Target::Pod),
+        (Some(Pod), [_, own, name]) => query(Some(own), name).map(Target::Pod),
+        (Some(Service), [_, name]) => query(namespace, name).map(Target::Service),
+        (Some(Service), [_, own, name]) => query(Some(own), name).map(Target::Service),
         (Some(ResourceKind::Workload(kind)), [_, name]) => {
             group(namespace, Members::Of(kind, subdomain(name)?))
         }
         (Some(ResourceKind::Workload(kind)), [_, own, name]) => {
             group(Some(own), Members::Of(kind, subdomain(name)?))
         }
-        (Some(ResourceKind::Namespace), [_, name]) => group(Some(name), Members::All),
+        (Some(Namespace), [_, name]) => group(Some(name), Members::All),
         (None, [own, name]) => query(Some(own), name).map(Target::Either),
         _ => Err(TargetProblem::Path),
     }

@@ -107,7 +107,7 @@ impl Attachments {
         if self.lacks_files && !lacked_files {
             let reason = format!("ulimit -n is {}", errors::file_limits().rlim_cur);
             let hides = "DNS over TCP and IPsec's steps on some interfaces";
-            missing.push(missing_probe("tc on every interface", &reason, hides));
+            missing.push(missing_probe("tc on every link", &reason, hides));
         }
         self.started = true;
         Ok(missing)

@@ -32,7 +32,7 @@ pub struct BackendStats {
     pub answered: u64,
     pub failed: u64,
     pub open: u64,
-    pub way: Option<BackendPath>,
+    pub path: Option<BackendPath>,
     /// Open connections that were reset from the backend's side.
     pub resets: u64,
     pub retransmissions: u64,
@@ -50,7 +50,7 @@ impl BackendStats {
             answered: 0,
             failed: 0,
             open: 0,
-            way: None,
+            path: None,
             resets: 0,
             retransmissions: 0,
             responses: Responses::default(),
@@ -82,7 +82,7 @@ impl BackendStats {
         self.answered += other.answered;
         self.failed += other.failed;
         self.open += other.open;
-        self.way = self.way.or(other.way);
+        self.path = self.path.or(other.path);
         self.resets += other.resets;
         self.retransmissions += other.retransmissions;
         self.responses.add(&other.responses);
@@ -174,7 +174,7 @@ impl Backends {
             && let Some(path) = find()
             && let Some(row) = self.0.get_mut(&attempt.row)
         {
-            row.way = Some(path);
+            row.path = Some(path);
             attempt.has_path = true;
         }
     }

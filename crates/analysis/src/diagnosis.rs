@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    finding::{FlowId, Outcome, Premise, Remark, Severity, Witness},
+    finding::{FlowId, NoAnswerClaim, Outcome, Remark, Severity, Witness},
     net::Endpoint,
     packet::{Dns, Transport},
     time::Time,
@@ -60,10 +60,10 @@ pub(crate) struct Success {
     pub length: u32,
 }
 
-/// A request that was answered, though this premise says that it would not be.
+/// A request that was answered, though this claim says that it would not be.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RoundTrip {
-    pub premise: Premise,
+    pub claim: NoAnswerClaim,
     pub flow: FlowId,
     pub client: IpAddr,
     pub service: Endpoint,
@@ -95,7 +95,7 @@ impl RequestId {
 pub(crate) enum TrafficEvidence {
     RoundTrip(RoundTrip),
     /// A watch has stopped sampling a flow that made such round trips.
-    Unsampled(Premise),
+    Unsampled(NoAnswerClaim),
     /// Something serves this address.
     Server(Endpoint),
     Request(RequestId),

@@ -35,7 +35,7 @@ mod view;
 mod wire;
 
 pub use backends::{BackendPath, BackendStats};
-pub use driver::{Driver, Options, Status};
+pub use driver::{Driver, DriverOptions, Status};
 pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
 };

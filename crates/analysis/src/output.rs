@@ -42,7 +42,7 @@ impl TracedPacket<'_> {
         [self.flow.ends.original, self.flow.ends.translated]
             .into_iter()
             .chain(seen)
-            .map(Tuple::either_way)
+            .map(Tuple::either_direction)
     }
 }
 
@@ -82,7 +82,7 @@ pub struct Summary<'a> {
     pub end: End,
     pub is_running: bool,
     /// What a watch has counted in the kernel.
-    pub tally: Option<WatchCounters>,
+    pub watch_counters: Option<WatchCounters>,
 }
 
 /// A traced service's ready endpoints, or a traced pod's addresses, are no longer what they were.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tracer_model::{
     facts::Facts,
-    finding::{BackendPlace, Delayer, Pattern, SlowBackend},
+    finding::{BackendPlace, DelaySource, Pattern, SlowBackend},
     net::Proto,
 };
 
@@ -35,17 +35,17 @@ fn pattern(rows: &[BackendStats], facts: &Facts) -> Option<Pattern> {
     };
     let place = if divides(&|row| facts.is_outside_pod_network(row.backend.address)) {
         Some(BackendPlace::OutsidePodNetwork)
-    } else if let Some(BackendPath::Tunnel { peer }) = failing[0].way
-        && divides(&|row| row.way == failing[0].way)
+    } else if let Some(BackendPath::Tunnel { peer }) = failing[0].path
+        && divides(&|row| row.path == failing[0].path)
     {
         Some(BackendPlace::BehindTunnelTo(facts.named_node(peer)))
-    } else if divides(&|row| matches!(row.way, Some(BackendPath::Tunnel { .. }))) {
+    } else if divides(&|row| matches!(row.path, Some(BackendPath::Tunnel { .. }))) {
         Some(BackendPlace::BehindTunnels)
     } else if divides(&|row| {
-        matches!(row.way, Some(BackendPath::Tunnel { .. } | BackendPath::Uplink(_)))
+        matches!(row.path, Some(BackendPath::Tunnel { .. } | BackendPath::Uplink(_)))
     }) {
         Some(BackendPlace::OtherNodes)
-    } else if divides(&|row| row.way == Some(BackendPath::OnThisNode)) {
+    } else if divides(&|row| row.path == Some(BackendPath::OnThisNode)) {
         Some(BackendPlace::ThisNode)
     } else {
         None
@@ -84,17 +84,21 @@ pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBac
 }
 
 /// A handshake is answered by the kernel, so it takes as long as the round trip, and no longer.
-fn delayer(row: &BackendStats, peer: &BackendStats, excess: Duration) -> Option<Delayer> {
-    let is_here = row.way == Some(BackendPath::OnThisNode);
+fn delayer(row: &BackendStats, peer: &BackendStats, excess: Duration) -> Option<DelaySource> {
+    let is_here = row.path == Some(BackendPath::OnThisNode);
     if row.responses.mean_queued() >= excess / 4 {
-        return Some(Delayer::Node);
+        return Some(DelaySource::Node);
     }
     if row.service.proto != Proto::TCP {
-        return if is_here { Some(Delayer::Application) } else { None };
+        return if is_here { Some(DelaySource::Application) } else { None };
     }
     if row.handshake()?.saturating_sub(peer.handshake()?) >= excess / 2 {
-        return Some(if is_here { Delayer::Node } else { Delayer::Network });
+        return Some(if is_here { DelaySource::Node } else { DelaySource::Network });
     }
     // The time may have gone in waiting for what was lost.
-    if row.retransmissions >= row.responses.count() / 2 { None } else { Some(Delayer::Application) }
+    if row.retransmissions >= row.responses.count() / 2 {
+        None
+    } else {
+        Some(DelaySource::Application)
+    }
 }

@@ -109,7 +109,7 @@ impl Selection {
         let tuples = || ends.clone().chain([headers.flow()]);
         let hash = WireHash::of(&Headers { tuple: blank(headers.tuple), ..*headers });
         let is_followed = self.takes_all
-            || tuples().any(|tuple| followed.flows.peek(&tuple.either_way()).is_some())
+            || tuples().any(|tuple| followed.flows.peek(&tuple.either_direction()).is_some())
             || (headers.fragment.is_later() && followed.fragments.peek(&datagram).is_some())
             || self.carried.peek(&at.skb) == Some(&hash)
                 && at.in_link.is_some()
@@ -123,7 +123,7 @@ impl Selection {
         if !is_wanted {
             self.carried.remove(&at.skb);
         } else {
-            tuples().for_each(|tuple| followed.flows.insert(tuple.either_way(), ()));
+            tuples().for_each(|tuple| followed.flows.insert(tuple.either_direction(), ()));
             self.carried.insert(at.skb, hash);
             if headers.fragment == Fragment::First {
                 followed.fragments.insert(datagram, ());
@@ -146,7 +146,7 @@ impl Selection {
             && is_eligible
             && self.matches(call.asked(), first.context.link, facts)
         {
-            followed.flows.insert(first.headers.flow().either_way(), ());
+            followed.flows.insert(first.headers.flow().either_direction(), ());
         }
     }
 
@@ -168,9 +168,9 @@ impl Selection {
     ) -> bool {
         let guessed = if tuple.sport < tuple.dport { tuple.reversed() } else { tuple };
         if self.excepts(entry.map_or(guessed, |entry| entry.original)) {
-            followed.left_out.insert(tuple.either_way(), ());
+            followed.left_out.insert(tuple.either_direction(), ());
         }
-        followed.left_out.peek(&tuple.either_way()).is_some()
+        followed.left_out.peek(&tuple.either_direction()).is_some()
     }
 
     fn excepts(&self, request: Tuple) -> bool {

@@ -9,7 +9,7 @@ use tracer_model::{
     net::Mac,
     record::{
         Call, Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice, Observation,
-        Point, Record, SamplingEnd, Site, Start,
+        Point, ProbeScope, Record, SamplingEnd, Start,
     },
     rule::NatExplanation,
     time::Time,
@@ -287,8 +287,8 @@ impl Decoder {
 fn add_site(missing: &mut MissingProbe) {
     match missing.probe.split_once(" on ") {
         _ if missing.site.is_some() => {}
-        Some(("tracer", node)) => missing.site = Some(Site::Node(node.to_owned())),
-        Some((_, link)) => missing.site = Some(Site::Link(link.to_owned())),
+        Some(("tracer", node)) => missing.site = Some(ProbeScope::Node(node.to_owned())),
+        Some((_, link)) => missing.site = Some(ProbeScope::Link(link.to_owned())),
         None => {}
     }
 }

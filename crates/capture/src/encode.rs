@@ -256,7 +256,7 @@ fn describe(observation: &Observation, link: Option<&str>, out: &mut Vec<u8>) {
         Point::Drop(dropped) => {
             ("drop", dropped.reason.as_deref().or(dropped.function.as_deref()).map(quote))
         }
-        Point::Rule(rule) => ("rule", Some(quote(&rule.trail.place()))),
+        Point::Rule(rule) => ("rule", Some(quote(&rule.rule_path.place()))),
         Point::CtInvalid(words) => ("conntrack", Some(quote(words))),
         Point::Clash => ("conntrack", Some("clash".to_owned())),
         Point::Flood => ("flood", None),

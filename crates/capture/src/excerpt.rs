@@ -1,4 +1,4 @@
-//! Cuts a small trace out of a large one. A [`Plan`] sees all the records, and then its [`ExcerptCutter`] sees them again.
+//! Cuts a small trace out of a large one. A [`ExcerptPlanner`] sees all the records, and then its [`ExcerptCutter`] sees them again.
 
 use std::time::Duration;
 
@@ -8,15 +8,15 @@ use tracer_model::{
 };
 
 use crate::{
-    relevance::{Relevance, Wanted},
+    relevance::{ExcerptFilter, Relevance},
     trace_state::TraceState,
 };
 
 /// Every exchange has been judged this long after its last packet, so later ticks and facts add nothing.
 const JUDGED_WITHIN: Duration = Duration::from_secs(6);
 
-pub struct Plan<'a> {
-    wanted: &'a Wanted,
+pub struct ExcerptPlanner<'a> {
+    wanted: &'a ExcerptFilter,
     relevance: Relevance<'a>,
     has_started: bool,
     /// The index of the first record from the time at which the excerpt has to begin.
@@ -24,8 +24,8 @@ pub struct Plan<'a> {
     now: Time,
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(wanted: &'a Wanted) -> Self {
+impl<'a> ExcerptPlanner<'a> {
+    pub fn new(wanted: &'a ExcerptFilter) -> Self {
         let relevance = Relevance::new(wanted);
         Self { wanted, relevance, has_started: false, due: None, now: Time::default() }
     }

@@ -11,7 +11,7 @@ use tracer_model::{
     time::{ClockOffset, Time},
 };
 
-use crate::{Plan, TraceId, Wanted, Writer, trace_state::TraceState};
+use crate::{ExcerptFilter, ExcerptPlanner, TraceId, Writer, trace_state::TraceState};
 
 pub struct History {
     capacity: usize,
@@ -56,7 +56,7 @@ impl History {
 
     /// A whole capture of what is wanted, or `None` if nothing of that is kept. Its times are by the wall clock
     /// as it now stands.
-    pub fn excerpt(&self, wanted: &Wanted) -> io::Result<Option<Vec<u8>>> {
+    pub fn excerpt(&self, wanted: &ExcerptFilter) -> io::Result<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         let mut writer = Writer::new(&mut bytes);
         let mut is_empty = true;
@@ -79,12 +79,12 @@ impl History {
 }
 
 impl TraceHistory {
-    fn excerpt(&self, wanted: &Wanted) -> Option<Vec<Record>> {
+    fn excerpt(&self, wanted: &ExcerptFilter) -> Option<Vec<Record>> {
         let known =
             self.before.facts().iter().map(|fact| Record::Fact(Time::default(), fact.clone()));
         let opening: Vec<_> = known.chain([Record::Start(self.before.start.clone()?)]).collect();
         let records = || opening.iter().chain(&self.records);
-        let mut plan = Plan::new(wanted);
+        let mut plan = ExcerptPlanner::new(wanted);
         records().for_each(|record| plan.see(record));
         let (mut cut, mut excerpt) = (plan.into_cut()?, Vec::new());
         records().for_each(|record| cut.take(record, &mut excerpt));
@@ -135,7 +135,7 @@ mod tests {
             let records =
                 [Some(start), Some(Record::Tick(Time(2000))), step, Some(Record::Tick(Time(3000)))];
             records.iter().flatten().for_each(|record| history.push(TraceId::default(), record));
-            let wanted = Wanted { since: Some(Time(2000)), ..Wanted::default() };
+            let wanted = ExcerptFilter { since: Some(Time(2000)), ..ExcerptFilter::default() };
             let capture = io::Cursor::new(history.excerpt(&wanted).unwrap().unwrap());
             Reader::new(Box::new(capture))
                 .map(|record| record.unwrap().time().0)

@@ -36,11 +36,11 @@ mod trace_state;
 mod writer;
 
 pub use error::{Error, Limit};
-pub use excerpt::{ExcerptCutter, Plan};
+pub use excerpt::{ExcerptCutter, ExcerptPlanner};
 pub use file::{check_free, create, is_capture};
 pub use history::History;
 pub use reader::Reader;
-pub use relevance::Wanted;
+pub use relevance::ExcerptFilter;
 pub use rotate::{Rotating, Rotation};
 pub use series::Series;
 pub use skipped::Skipped;

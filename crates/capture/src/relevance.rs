@@ -15,7 +15,7 @@ const MAX_BEGUN: usize = 512;
 
 /// What an excerpt is to hold.
 #[derive(Clone, Debug, Default)]
-pub struct Wanted {
+pub struct ExcerptFilter {
     /// The flows that have had any of these tuples, each the same for both directions.
     pub tuples: FxHashSet<Tuple>,
     /// All flows to these addresses too.
@@ -30,7 +30,7 @@ pub struct Wanted {
 }
 
 pub(crate) struct Relevance<'a> {
-    wanted: &'a Wanted,
+    wanted: &'a ExcerptFilter,
     /// The tuples that the wanted packets have turned out to have.
     tuples: FxHashSet<Tuple>,
     /// The skbs whose latest packet was chosen.
@@ -45,7 +45,7 @@ pub(crate) struct Relevance<'a> {
 }
 
 impl<'a> Relevance<'a> {
-    pub(crate) fn new(wanted: &'a Wanted) -> Self {
+    pub(crate) fn new(wanted: &'a ExcerptFilter) -> Self {
         let (tuples, skbs, endpoints, addresses, links, chosen, begun) = Default::default();
         Self { wanted, tuples, skbs, endpoints, addresses, links, chosen, begun }
     }
@@ -149,12 +149,14 @@ impl<'a> Relevance<'a> {
     }
 
     fn has(&self, tuple: Tuple) -> bool {
-        [&self.wanted.tuples, &self.tuples].iter().any(|known| known.contains(&tuple.either_way()))
+        [&self.wanted.tuples, &self.tuples]
+            .iter()
+            .any(|known| known.contains(&tuple.either_direction()))
             || [tuple.src, tuple.dst].iter().any(|end| self.wanted.servers.contains(end))
     }
 
     fn add(&mut self, tuple: Tuple) {
-        if self.tuples.insert(tuple.either_way()) {
+        if self.tuples.insert(tuple.either_direction()) {
             self.add_endpoints(tuple);
         }
     }

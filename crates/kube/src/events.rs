@@ -34,7 +34,7 @@ const RETRIES: [Duration; 3] =
     [Duration::from_secs(2), Duration::from_secs(10), Duration::from_secs(30)];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum About {
+pub enum InvolvedObject {
     Service(ObjectName),
     Pod(ObjectName),
     Node,
@@ -42,7 +42,7 @@ pub enum About {
 
 #[derive(Clone, Debug)]
 pub struct Event {
-    pub about: About,
+    pub about: InvolvedObject,
     pub is_warning: bool,
     /// One word in UpperCamelCase.
     pub reason: String,
@@ -52,13 +52,13 @@ pub struct Event {
     pub last_seen: Time,
 }
 
-pub struct Events {
+pub struct EventRecorder {
     queue: mpsc::Sender<Event>,
     clock_offset: ClockOffset,
     dropped: Arc<AtomicU64>,
 }
 
-impl Events {
+impl EventRecorder {
     /// Fails if no API server is configured. It makes no connection yet.
     pub fn start(
         kubeconfig: Option<PathBuf>,
@@ -167,9 +167,9 @@ impl EventWriter {
             }
         };
         let object = match &event.about {
-            About::Service(name) => find(&client, "Service", "services", name).await?,
-            About::Pod(name) => find(&client, "Pod", "pods", name).await?,
-            About::Node => None,
+            InvolvedObject::Service(name) => find(&client, "Service", "services", name).await?,
+            InvolvedObject::Pod(name) => find(&client, "Pod", "pods", name).await?,
+            InvolvedObject::Node => None,
         };
         // A kubelet gives a node's name as its `uid` too, which is what `kubectl describe` looks for.
         let node =

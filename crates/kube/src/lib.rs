@@ -23,8 +23,8 @@ use std::{
 
 use api::ApiCell;
 pub use api::{ClientError, client};
-pub use events::{About, Event, Events};
-pub use options::Options;
+pub use events::{Event, EventRecorder, InvolvedObject};
+pub use options::ClusterOptions;
 use shared::SharedState;
 use state::ClusterState;
 pub use state::Update;
@@ -55,10 +55,13 @@ impl Cluster {
     /// Starts the sources on the current tokio runtime, and returns at once.
     ///
     /// `updates` is called in order from one of the runtime's tasks. It may call this handle.
-    pub fn start(options: Options, updates: impl Fn(Update) + Send + Sync + 'static) -> Self {
+    pub fn start(
+        options: ClusterOptions,
+        updates: impl Fn(Update) + Send + Sync + 'static,
+    ) -> Self {
         let (outbox, mut inbox) = mpsc::unbounded_channel();
         let mut state = ClusterState::new(outbox);
-        state.subscriptions.may_fetch = !options.is_frugal;
+        state.subscriptions.may_fetch = !options.fetches_on_request_only;
         state.keeps_labels = options
             .targets
             .iter()
@@ -113,7 +116,7 @@ impl Cluster {
         self.shared.state().ask(address, proto)
     }
 
-    /// Looks an address up on the API server, even with [`Options::is_frugal`].
+    /// Looks an address up on the API server, even with [`ClusterOptions::fetches_on_request_only`].
     pub fn fetch_about(&self, address: SocketAddr, proto: u8) {
         let mut state = self.shared.state();
         let facts = state.fetching(|state| state.ask(address, proto));

@@ -6,7 +6,7 @@ use tracer_model::cluster::Target;
 
 /// Where to look, and for what. The default is the usual places and no target.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct ClusterOptions {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
     /// Does not contact the API server, even where there is a kubeconfig.
@@ -15,7 +15,7 @@ pub struct Options {
     pub api_only: bool,
     /// Asks the API server only about the targets and through `Cluster::fetch_about`. A program that runs on
     /// every node for weeks must not look up all that it sees.
-    pub is_frugal: bool,
+    pub fetches_on_request_only: bool,
     /// The names among these are resolved and followed.
     pub targets: Vec<Target>,
     /// This node's name in the cluster, given to the pods that the node itself reports.

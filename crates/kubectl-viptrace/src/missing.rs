@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap};
 
-use tracer_model::record::{MissingProbe, Site};
+use tracer_model::record::{MissingProbe, ProbeScope};
 use tracer_terminal::console;
 
 /// Each node's reason.
@@ -26,7 +26,7 @@ impl MissingNodes {
     /// hold names that `anonymize` could not find.
     pub(crate) fn as_probes(&self) -> Vec<MissingProbe> {
         let probe = |node: &String| {
-            MissingProbe::at(Site::Node(node.clone()), "its pod did not start".to_owned())
+            MissingProbe::at(ProbeScope::Node(node.clone()), "its pod did not start".to_owned())
         };
         self.0.borrow().keys().map(probe).collect()
     }

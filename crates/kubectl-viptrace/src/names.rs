@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 
 use tokio::sync::Notify;
-use tracer_kube::{Cluster, Options, Update};
+use tracer_kube::{Cluster, ClusterOptions, Update};
 use tracer_model::{
     bounded_map::BoundedMap,
     cluster::{ClusterFact, Directory, Target},
@@ -37,12 +37,12 @@ fn lock(state: &Mutex<NamesState>) -> MutexGuard<'_, NamesState> {
 
 impl ClusterNames {
     pub(crate) fn start(args: &ClusterArgs, targets: &[Target]) -> Self {
-        let options = Options {
+        let options = ClusterOptions {
             kubeconfig: args.kubeconfig.clone(),
             context: args.context.clone(),
             targets: targets.to_vec(),
             api_only: true,
-            ..Options::default()
+            ..ClusterOptions::default()
         };
         let state = Arc::<Mutex<NamesState>>::default();
         let changed = Arc::<Notify>::default();

@@ -178,7 +178,7 @@ impl Session {
         &self,
         pod: &'a TracerPod,
         binaries: &Binaries,
-    ) -> Option<(&'a TracerPod, remote::Hold)> {
+    ) -> Option<(&'a TracerPod, remote::PodKeepalive)> {
         let report = |step| console::tell(&format!("{}: {step}", pod.node));
         let prepared = pod::prepare(&self.api, &pod.name, &self.args.pods, binaries, report).await;
         let hold = self.unless_failed(&pod.node, prepared);

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tracer_analysis::{Options, Output, Status};
+use tracer_analysis::{DriverOptions, Output, Status};
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{
     filter::Filter,
@@ -50,7 +50,7 @@ pub(crate) fn run(
     let stop_on_finding = args.stop_on_finding;
     let mut observer = LiveObserver { recorder, recorded: Ok(()), shutdown, stop_on_finding, top };
     // The nodes have done the filtering.
-    let options = Options { view, ..Options::default() };
+    let options = DriverOptions { view, ..ClusterOptions::default() };
     let replayed = tracer_replay::run(sources.collect(), options, output.as_mut(), &mut observer);
     console::clear_status();
     if let (Some(top), Ok(_)) = (&mut observer.top, &replayed) {

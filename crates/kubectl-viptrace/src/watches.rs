@@ -17,7 +17,7 @@ use kube::{
     api::{AttachParams, ListParams},
 };
 use tokio::{io::AsyncReadExt, time::timeout};
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_capture::{Reader, TraceId};
 use tracer_model::{filter::UsageError, record::Record};
 use tracer_replay::{RecordSource, ReplayMessage, ReplayObserver};
@@ -95,7 +95,8 @@ pub(crate) async fn fetch(args: FetchArgs) -> Result<Exit> {
     let style = OutputStyle { format: args.watches.output, verbose: false, quiet: false };
     let mut output = results::open(style, recorder.target().stream_for_results());
     let mut observer = FetchObserver(recorder);
-    let replayed = tracer_replay::run(sources, Options::default(), output.as_mut(), &mut observer)?;
+    let replayed =
+        tracer_replay::run(sources, DriverOptions::default(), output.as_mut(), &mut observer)?;
     let nodes = replayed.status.nodes;
     let plural = if nodes == 1 { "" } else { "s" };
     console::tell(&format!("Saved {}, from {nodes} node{plural}.", path.display()));

@@ -54,7 +54,7 @@ pub struct Decision {
 impl Decision {
     pub fn of_drop(dropped: &Dropped, rule: Option<Arc<Explanation>>) -> Self {
         let (engine, verdict) = match &rule {
-            Some(rule) if rule.trail.action == Action::Reject => {
+            Some(rule) if rule.rule_path.action == Action::Reject => {
                 (Engine::Netfilter, Verdict::Reject)
             }
             Some(_) => (Engine::Netfilter, Verdict::Drop),

@@ -152,7 +152,7 @@ impl Tuple {
     }
 
     /// The same for both directions of a flow.
-    pub fn either_way(self) -> Self {
+    pub fn either_direction(self) -> Self {
         if (self.src, self.sport) > (self.dst, self.dport) { self.reversed() } else { self }
     }
 

@@ -96,7 +96,7 @@ pub struct NoEndpoints {
 
 /// A deciding rule and the jumps that led to it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Trail {
+pub struct RulePath {
     pub backend: Backend,
     pub family: Family,
     pub table: String,
@@ -147,11 +147,12 @@ pub enum Purpose {
 /// A translation that a flow would have had, but for the rule that came first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shadowed {
-    pub trail: Trail,
+    #[serde(rename = "trail")]
+    pub rule_path: RulePath,
     pub to: SocketAddr,
 }
 
-impl Trail {
+impl RulePath {
     /// Where the rule is, such as `nat/KUBE-SERVICES`.
     pub fn place(&self) -> String {
         format!("{}/{}", self.table, self.rule.chain)
@@ -178,9 +179,10 @@ pub enum Basis {
 pub struct Explanation {
     pub basis: Basis,
     pub generation: Generation,
-    pub trail: Trail,
+    #[serde(rename = "trail")]
+    pub rule_path: RulePath,
     /// The likeliest other possibilities, when the evidence does not settle it.
-    pub candidates: Vec<Trail>,
+    pub candidates: Vec<RulePath>,
 }
 
 /// The rules behind a flow's address translation.
@@ -192,7 +194,7 @@ pub struct NatExplanation {
     /// it may pass with no DNAT. `None` if that cannot be determined.
     pub offered: Option<Vec<SocketAddr>>,
     /// When there was no SNAT: the RETURN or ACCEPT rule that exempted the flow by its addresses.
-    pub snat_skipped: Option<Trail>,
+    pub snat_skipped: Option<RulePath>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shadowed: Option<Shadowed>,
 }

@@ -18,7 +18,7 @@ use tracer_model::{
         CallState, End, Ending, FlowAuthor, LossCause, LostEvents, OvsEnd, OvsVerdict, Point,
         Start, WatchCounters,
     },
-    rule::{Backend, Basis, Explanation, Trail},
+    rule::{Backend, Basis, Explanation, RulePath},
     time::Time,
 };
 
@@ -108,24 +108,25 @@ struct JsonRule<'a> {
 }
 
 impl<'a> JsonRule<'a> {
-    fn of_trail(trail: &'a Trail, basis: Basis) -> Self {
+    fn of_trail(rule_path: &'a RulePath, basis: Basis) -> Self {
         Self {
-            backend: trail.backend,
-            table: &trail.table,
-            chain: &trail.rule.chain,
-            text: &trail.rule.text,
-            comment: trail.rule.comment.as_deref(),
-            policy: trail.policy,
-            path: trail.chains().collect(),
-            jumps: trail.jumps.iter().map(|jump| jump.text.as_str()).collect(),
+            backend: rule_path.backend,
+            table: &rule_path.table,
+            chain: &rule_path.rule.chain,
+            text: &rule_path.rule.text,
+            comment: rule_path.rule.comment.as_deref(),
+            policy: rule_path.policy,
+            path: rule_path.chains().collect(),
+            jumps: rule_path.jumps.iter().map(|jump| jump.text.as_str()).collect(),
             basis,
             candidates: Vec::new(),
         }
     }
 
     fn new(rule: &'a Explanation) -> Self {
-        let candidates = rule.candidates.iter().map(|trail| Self::of_trail(trail, rule.basis));
-        Self { candidates: candidates.collect(), ..Self::of_trail(&rule.trail, rule.basis) }
+        let candidates =
+            rule.candidates.iter().map(|rule_path| Self::of_trail(rule_path, rule.basis));
+        Self { candidates: candidates.collect(), ..Self::of_trail(&rule.rule_path, rule.basis) }
     }
 }
 
@@ -420,7 +421,7 @@ impl<W: Write> Output for Json<W> {
             end: Some(EndFields { offered, delivered, probes, ending })
                 .filter(|_| !summary.is_running),
             running: summary.is_running,
-            counted: summary.tally,
+            counted: summary.watch_counters,
         };
         self.line("summary", fields)
     }

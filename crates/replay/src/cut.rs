@@ -10,8 +10,8 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use jiff::tz::TimeZone;
-use tracer_analysis::{Options, Output, Summary, TracedPacket};
-use tracer_capture::{Plan, TraceId, Wanted, Writer};
+use tracer_analysis::{DriverOptions, Output, Summary, TracedPacket};
+use tracer_capture::{ExcerptFilter, ExcerptPlanner, TraceId, Writer};
 use tracer_model::{
     facts::Facts,
     filter::{Filter, UsageError},
@@ -83,7 +83,7 @@ pub fn cut(
     observer: &mut dyn ReplayObserver,
 ) -> Result<Replayed> {
     let view = View { only_drops: selection.filter.drops, limit: None };
-    let options = Options {
+    let options = DriverOptions {
         filter: selection.filter.clone(),
         view,
         as_recorded: false,
@@ -104,7 +104,7 @@ pub fn cut(
         if matches!(record, Record::Fact(_, Fact::PacketsOnly)) {
             from_tcpdump.insert(trace);
         }
-        plans.entry(trace).or_insert_with(|| Plan::new(&wanted)).see(record);
+        plans.entry(trace).or_insert_with(|| ExcerptPlanner::new(&wanted)).see(record);
         Ok(())
     })?;
     let mut cuts: BTreeMap<_, _> =
@@ -133,7 +133,7 @@ fn select(
     selection: &FlowSelection,
     FlowInventory { mut flows, start, end }: FlowInventory,
     harmed: &[FlowId],
-) -> Result<Wanted> {
+) -> Result<ExcerptFilter> {
     if let Some(absent) = selection.flows.iter().find(|flow| !flows.contains_key(flow)) {
         bail!(UsageError(format!(
             "there is no flow {}; `viptrace read -v` gives each flow's number",
@@ -163,10 +163,10 @@ fn select(
             "--since and --until leave nothing of the capture, which runs from {first} to {last}"
         )));
     }
-    Ok(Wanted {
+    Ok(ExcerptFilter {
         tuples: flows.into_values().flatten().collect(),
         within: Some(within),
-        ..Wanted::default()
+        ..ExcerptFilter::default()
     })
 }
 

@@ -3,7 +3,7 @@
 use std::{io, ops::ControlFlow, thread};
 
 use anyhow::Result;
-use tracer_analysis::{Driver, Options, Output, SelectionError, Status};
+use tracer_analysis::{Driver, DriverOptions, Output, SelectionError, Status};
 use tracer_capture::TraceId;
 use tracer_model::{filter::UsageError, finding::FlowId, record::Record};
 
@@ -26,7 +26,7 @@ pub struct Replayed {
 /// Calls the output's `ready` for each node and, if there was any, its `summary` once.
 pub fn run(
     sources: Vec<RecordSource>,
-    options: Options,
+    options: DriverOptions,
     out: &mut dyn Output,
     observer: &mut dyn ReplayObserver,
 ) -> Result<Replayed> {

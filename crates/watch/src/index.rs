@@ -3,7 +3,7 @@
 use std::{fs, io, path::Path};
 
 use serde::{Deserialize, Serialize};
-use tracer_model::finding::Callee;
+use tracer_model::finding::DestinationRank;
 
 const PREFIX: &str = "finding-";
 const SUFFIX: &str = ".pcapng";
@@ -27,12 +27,12 @@ pub struct IndexEntry {
     /// The file's name.
     pub capture: String,
     #[serde(default = "default_callee")]
-    pub callee: Callee,
+    pub callee: DestinationRank,
 }
 
 /// A capture whose callee the index does not give may be a service's, so it gets the rank that is evicted last.
-pub(crate) fn default_callee() -> Callee {
-    Callee::Service
+pub(crate) fn default_callee() -> DestinationRank {
+    DestinationRank::Service
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]

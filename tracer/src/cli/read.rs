@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_capture::TraceId;
 use tracer_model::record::{Record, View};
 use tracer_replay::{ReplayMessage, ReplayObserver};
@@ -69,11 +69,11 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     }
     let sources = tracer_replay::open(&inputs.paths)?;
     let view = View { only_drops: inputs.filter.drops, limit: args.output.count };
-    let options = Options {
+    let options = DriverOptions {
         filter: inputs.filter.clone(),
         view,
         as_recorded: !args.all,
-        ..Options::default()
+        ..DriverOptions::default()
     };
     let stream = if args.write.as_deref() == Some(Path::new("-")) {
         StdStream::Stderr

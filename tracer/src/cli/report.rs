@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_output::Report;
 use tracer_replay::ReplayMessage;
 use tracer_terminal::console;
@@ -53,7 +53,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
     }
     let sources = tracer_replay::open(&inputs.paths)?;
     let (mut report, mut notices) = (Report::default(), Vec::new());
-    let options = Options { as_recorded: true, ..Options::default() };
+    let options = DriverOptions { as_recorded: true, ..DriverOptions::default() };
     let replayed =
         tracer_replay::run(sources, options, &mut report, &mut |message: ReplayMessage| {
             let line = message.to_string();

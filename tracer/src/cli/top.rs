@@ -3,7 +3,7 @@
 use std::{io, ops::ControlFlow, path::PathBuf, time::Duration};
 
 use anyhow::Result;
-use tracer_analysis::{Options, Status};
+use tracer_analysis::{DriverOptions, Status};
 use tracer_capture::TraceId;
 use tracer_model::{
     filter::Filter,
@@ -59,7 +59,7 @@ fn view(filter: &Filter) -> View {
 fn read(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     files::check_inputs(&args.read)?;
     let sources = tracer_replay::open(&args.read)?;
-    let options = Options { view: view(&filter), filter, ..Options::default() };
+    let options = DriverOptions { view: view(&filter), filter, ..DriverOptions::default() };
     let replayed = tracer_replay::run(sources, options, &mut top.output(), &mut TopObserver(top))?;
     Ok(if replayed.failed > 0 { Exit::Failed } else { Exit::Finished })
 }
@@ -90,7 +90,7 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     use tracer_collect::live::{self, TraceRequest};
 
     args.kernel.apply()?;
-    let mut driver = Driver::new(Options { view: view(&filter), ..Options::default() });
+    let mut driver = Driver::new(DriverOptions { view: view(&filter), ..DriverOptions::default() });
     let request = TraceRequest {
         filter,
         probes: tracer_collect::ProbeOptions { no_rules: args.no_rules, ..Default::default() },

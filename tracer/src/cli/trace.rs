@@ -3,7 +3,7 @@
 use std::{io, ops::ControlFlow, path::Path, sync::Arc};
 
 use anyhow::{Result, bail};
-use tracer_analysis::{Driver, NodeId, OneNode, Options, Output};
+use tracer_analysis::{Driver, DriverOptions, NodeId, OneNode, Output};
 use tracer_capture::TraceId;
 use tracer_collect::live::{self, TraceRequest};
 use tracer_model::{
@@ -46,7 +46,7 @@ pub(super) fn run(args: &TraceArgs) -> Result<Exit> {
 fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
     let mut recorder = Recorder::new(&args.capture)?;
     let view = View { only_drops: filter.drops, limit: args.output.count };
-    let mut driver = Driver::new(Options { view, ..Options::default() });
+    let mut driver = Driver::new(DriverOptions { view, ..DriverOptions::default() });
     let request = TraceRequest {
         filter,
         probes: tracer_collect::ProbeOptions {

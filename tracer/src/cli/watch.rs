@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result};
 use tracer_analysis::NodeId;
 use tracer_collect::live::{self, TraceRequest};
-use tracer_kube::Events;
+use tracer_kube::EventRecorder;
 use tracer_model::record::Record;
 use tracer_terminal::{
     console, live_output,
@@ -108,8 +108,9 @@ fn sinks(args: &Args) -> Result<FindingSinks> {
     let publisher = args.events.then(|| {
         let ClusterArgs { kubeconfig, context } = &args.cluster;
         let node = tracer_collect::host_name();
-        let events =
-            Events::start(kubeconfig.clone(), context.clone(), node, |line| console::tell(&line));
+        let events = EventRecorder::start(kubeconfig.clone(), context.clone(), node, |line| {
+            console::tell(&line)
+        });
         events.map(EventPublisher::new).context("--events needs the API server")
     });
     let saver = |dir: &PathBuf| {

@@ -3,7 +3,7 @@
 use std::{io::Cursor, sync::LazyLock};
 
 use proptest::{prelude::*, sample::Index};
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_capture::Reader;
 use tracer_model::text::printable;
 use tracer_output::Text;
@@ -18,7 +18,8 @@ fn check(damaged: Vec<u8>) -> Result<(), TestCaseError> {
         .map(|bytes| RecordSource::file("x", Reader::new(Cursor::new(bytes))));
     let mut screen = Vec::new();
     let mut out = Text::new(&mut screen, false, true, jiff::tz::TimeZone::UTC);
-    let replayed = tracer_replay::run(sources.into(), Options::default(), &mut out, &mut |_| ());
+    let replayed =
+        tracer_replay::run(sources.into(), DriverOptions::default(), &mut out, &mut |_| ());
     prop_assert!(
         replayed.is_ok_and(|replayed| replayed.status.nodes > 0),
         "the other file's trace was lost"

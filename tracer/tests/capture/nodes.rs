@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, io, sync::mpsc, time::Duration};
 
 use serde_json::{Value, json};
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_capture::Error;
 use tracer_model::{
     record::{End, Ending, LossCause, LostEvents, Record, View},
@@ -217,7 +217,7 @@ fn a_live_source_that_fails_or_stalls_leaves_the_others_be() {
     let (mut out, mut notices) = (Out(Vec::new(), Some(stall)), Vec::new());
     let replayed = tracer_replay::run(
         sources,
-        Options::default(),
+        DriverOptions::default(),
         &mut Json::new(&mut out),
         &mut |message: tracer_replay::ReplayMessage| notices.push(message.to_string()),
     );
@@ -246,7 +246,7 @@ fn a_count_ends_a_lone_live_source_that_has_the_same_count() {
     let never = [Err(Error::Io(io::Error::other("read to the end")))];
     records.pop_if(|record| matches!(record, Record::End(_))).unwrap();
     let source = RecordSource::live("near", records.into_iter().map(Ok).chain(never));
-    let options = Options { view, ..Options::default() };
+    let options = DriverOptions { view, ..DriverOptions::default() };
     let replayed =
         tracer_replay::run(vec![source], options, &mut Json::new(io::sink()), &mut |_| ());
     assert_eq!(replayed.unwrap().failed, 0);

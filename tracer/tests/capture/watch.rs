@@ -3,7 +3,7 @@
 use std::{path::Path, process::Command, time::Duration};
 
 use serde_json::{Value, json};
-use tracer_capture::{History, TraceId, Wanted};
+use tracer_capture::{ExcerptFilter, History, TraceId};
 use tracer_model::{
     net::Tuple,
     record::{Fact, Record},
@@ -40,8 +40,8 @@ fn flows(records: &[Record]) -> Vec<(Time, Tuple)> {
 fn capture(records: &[Record], flows: &[(Time, Tuple)]) -> Vec<u8> {
     let mut history = History::new(records.len());
     records.iter().for_each(|record| history.push(TraceId::default(), record));
-    let tuples = flows.iter().map(|(_, tuple)| tuple.either_way()).collect();
-    let excerpt = history.excerpt(&Wanted { tuples, ..Wanted::default() });
+    let tuples = flows.iter().map(|(_, tuple)| tuple.either_direction()).collect();
+    let excerpt = history.excerpt(&ExcerptFilter { tuples, ..ExcerptFilter::default() });
     excerpt.ok().flatten().expect("the flows are there")
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use jiff::tz::TimeZone;
 use libtest_mimic::Trial;
 use ratatui::{Terminal, backend::TestBackend};
-use tracer_analysis::Options;
+use tracer_analysis::DriverOptions;
 use tracer_output::top::{Board, BoardUpdater, Screen, TopKey};
 
 const RECORDINGS: [&str; 3] = [
@@ -44,7 +44,7 @@ fn board(name: &str) -> Board {
         tracer_replay::open(&[super::data().join(format!("{name}.pcapng.gz"))]).expect("it opens");
     tracer_replay::run(
         sources,
-        Options::default(),
+        DriverOptions::default(),
         &mut BoardUpdater::new(board.clone()),
         &mut |_| {},
     )

@@ -11,7 +11,7 @@ use tracer_model::{
     net::{Direction, IfIndex, Tuple},
     packet::IcmpMeaning,
     record::{BpfProgram, CallState, Hook, Listener, Namespace},
-    rule::Trail,
+    rule::RulePath,
 };
 
 use crate::{
@@ -225,13 +225,13 @@ impl<'a> Case<'a> {
     }
 
     /// The rule that translated the flow's destination.
-    pub(crate) fn dnat(&self) -> Option<&'a Trail> {
-        Some(&self.flow.nat.as_ref()?.dnat.as_ref()?.trail)
+    pub(crate) fn dnat(&self) -> Option<&'a RulePath> {
+        Some(&self.flow.nat.as_ref()?.dnat.as_ref()?.rule_path)
     }
 
     /// The rule that translated its source.
-    pub(crate) fn snat(&self) -> Option<Trail> {
-        Some(self.flow.nat.as_ref()?.snat.as_ref()?.trail.clone())
+    pub(crate) fn snat(&self) -> Option<RulePath> {
+        Some(self.flow.nat.as_ref()?.snat.as_ref()?.rule_path.clone())
     }
 
     pub(crate) fn conclude(&self, candidate: Candidate, outcome: Outcome) -> Diagnosis {

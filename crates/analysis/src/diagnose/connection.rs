@@ -1,7 +1,7 @@
 //! Requests that reached a server which was there, and still had no answer.
 
 use tracer_model::{
-    finding::{Cause, Resetter},
+    finding::{Cause, ResetSender},
     record::Namespace,
 };
 
@@ -26,13 +26,13 @@ pub(super) fn aborted(case: &Case) -> Option<Candidate> {
 }
 
 /// A machine on the way sends its reset in the server's name, but from another distance.
-fn resetter(case: &Case, usual_ttl: u8) -> Resetter {
+fn resetter(case: &Case, usual_ttl: u8) -> ResetSender {
     let reset = case.packet();
     match reset.sender(case.facts).filter(|_| !case.facts.is_packets_only()) {
-        Some(Namespace::Pod(link)) => Resetter::Pod(case.facts.named_link(link)),
-        Some(Namespace::Node) => Resetter::Node,
-        None if reset.ttl == usual_ttl => Resetter::Server,
-        None => Resetter::Between { ttl: reset.ttl, usual_ttl },
+        Some(Namespace::Pod(link)) => ResetSender::Pod(case.facts.named_link(link)),
+        Some(Namespace::Node) => ResetSender::Node,
+        None if reset.ttl == usual_ttl => ResetSender::Server,
+        None => ResetSender::Between { ttl: reset.ttl, usual_ttl },
     }
 }
 

@@ -23,7 +23,7 @@ const DEFAULT_PORTS: (u16, u16) = (1024, u16::MAX);
 pub(super) fn invalid(case: &Case) -> Option<Candidate> {
     let packet = case.packet();
     let rule = case.node_drop_by(Engine::Netfilter)?.decision.rule.clone();
-    let is_for_its_state = matches!(&rule, Some(rule) if rule.trail.on_invalid);
+    let is_for_its_state = matches!(&rule, Some(rule) if rule.rule_path.on_invalid);
     if packet.tracking != Tracking::None || !(is_for_its_state || packet.ct_invalid.is_some()) {
         return None;
     }
@@ -88,7 +88,7 @@ pub(super) fn insert_failed(case: &Case) -> Option<Candidate> {
         return None;
     }
     let snat = case.snat();
-    let of_rule = snat.as_ref().and_then(|trail| trail.snat_ports);
+    let of_rule = snat.as_ref().and_then(|rule_path| rule_path.snat_ports);
     let ports = case.flow.snat_ports.or(of_rule).unwrap_or(DEFAULT_PORTS);
     let size = u32::from(ports.1.saturating_sub(ports.0)) + 1;
     // The kernel gives up its search well before the last port is taken. Without a count, a race is won

@@ -34,7 +34,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         None => {
             let names = if drop.dropped.in_pod { &[] } else { sysctls_for(&drop.dropped) };
             let sysctls = names.iter().map(|name| case.facts.named_sysctl(name));
-            (DropNote::Settings(sysctls.collect()), Support::DropOnly)
+            (DropNote::Sysctls(sysctls.collect()), Support::DropOnly)
         }
     };
     Some(Candidate::new(Cause::KernelDrop(note), PathStage::Receiver, support))
@@ -61,7 +61,7 @@ fn link_layer_note(case: &Case, drop: &PacketDrop) -> Option<DropNote> {
     let (out_link, mac) = (packet.out_link?, packet.out_mac?);
     // A bridge floods a frame for an address that it does not know, and each pod drops its copy.
     if drop.dropped.is_misaddressed()
-        && packet.switched
+        && packet.is_bridged
         && let Some(note) = stale_entry_in_pod(case, mac, None)
     {
         return Some(note);

@@ -51,7 +51,7 @@ pub(super) fn wireguard(case: &Case) -> Option<Candidate> {
         true => (PathStage::Egress, Support::Observed),
         false => (PathStage::Network, Support::Silence),
     };
-    let cause = Cause::WireGuard { link: case.facts.named_link(link), way: route.clone(), fault };
+    let cause = Cause::WireGuard { link: case.facts.named_link(link), route: route.clone(), fault };
     Some(Candidate::new(cause, stage, support))
 }
 

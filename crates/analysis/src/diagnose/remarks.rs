@@ -95,7 +95,7 @@ fn other_tunnel_end(case: &Case) -> Option<Remark> {
 /// `None` if all is the plain default.
 fn route_choice(case: &Case) -> Option<RouteChoice> {
     let (facts, to) = (case.facts, case.wire().dst);
-    if case.receiver_is_alive() || case.packet().switched {
+    if case.receiver_is_alive() || case.packet().is_bridged {
         return None;
     }
     case.routed_out_by()?;

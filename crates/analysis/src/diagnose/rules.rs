@@ -28,7 +28,7 @@ pub(super) fn dropped(case: &Case) -> Option<Candidate> {
         Some(rule) => {
             let unknown_pod =
                 |link| Cause::PodNotProgrammed { link: case.named_link(link), rule: rule.clone() };
-            let cause = match rule.trail.purpose {
+            let cause = match rule.rule_path.purpose {
                 Some(Purpose::UnknownSender) => unknown_pod(packet.in_link),
                 Some(Purpose::UnknownReceiver) => {
                     unknown_pod(drop.route_link.or(case.route().link()))

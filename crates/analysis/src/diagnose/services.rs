@@ -18,14 +18,14 @@ use crate::exchange::Harm;
 
 /// kube-proxy's rule for a service with no endpoints, if that is what stopped the packet.
 fn no_endpoints_rule(case: &Case) -> Option<Arc<Explanation>> {
-    case.drop()?.decision.rule.clone().filter(|rule| rule.trail.no_endpoints.is_some())
+    case.drop()?.decision.rule.clone().filter(|rule| rule.rule_path.no_endpoints.is_some())
 }
 
 pub(super) fn no_endpoints(case: &Case) -> Option<Candidate> {
     let (facts, called) = (case.facts, case.ends().service());
     let has_servers = |it: &VirtualService| it.servers.iter().any(|server| server.weight > 0);
     let (service, shown_by, support) = if let Some(rule) = no_endpoints_rule(case) {
-        let service = rule.trail.no_endpoints.as_ref()?.service.clone();
+        let service = rule.rule_path.no_endpoints.as_ref()?.service.clone();
         let support = Support::observed_if(rule.basis == Basis::Observed);
         (service, EmptyService::Rule(rule), support)
     } else if let Some(virtual_service) = facts.virtual_service(called) {

@@ -14,7 +14,7 @@ use crate::flow::Hop;
 
 pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
     let stray = case.symptoms()?.stray.as_ref()?;
-    let bridge = if stray.switched { case.facts.bridge_of(stray.in_link?) } else { None };
+    let bridge = if stray.is_bridged { case.facts.bridge_of(stray.in_link?) } else { None };
     let sysctl = bridge_nf_sysctl(case, stray);
     // A reply with no entry either met conntrack and was found invalid, or never met it. On a bridge it
     // met conntrack if earlier replies did and the bridge still calls iptables.
@@ -38,7 +38,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         (Tracking::None, _) if stray.is_steered_by_ovs && stray.ct_invalid.is_none() => Bypass::Ovs,
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
-        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), ovs: sysctl },
+        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), sysctl: sysctl },
         (_, None) => Bypass::OtherEntry,
     };
     let client_reset = case.flow.progress.closed;

@@ -36,7 +36,7 @@ use crate::{
 const NOTABLE_SKEW: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+pub struct DriverOptions {
     /// Picks flows as a live trace would. Its `drops` is ignored here, since `view` decides what is shown.
     pub filter: Filter,
     pub view: View,
@@ -59,7 +59,7 @@ pub struct Status {
 
 #[derive(Default)]
 pub struct Driver {
-    options: Options,
+    options: DriverOptions,
     nodes: Vec<NodeState>,
 
     followed: FollowedFlows,
@@ -78,7 +78,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(options: Options) -> Self {
+    pub fn new(options: DriverOptions) -> Self {
         let mut driver = Self::default();
         driver.shown.view = options.view;
         driver.findings.harmed_flows = options.lists_harmed_flows.then(Vec::new);

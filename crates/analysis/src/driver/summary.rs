@@ -21,7 +21,7 @@ impl Driver {
     }
 
     /// Sets the counters of watch mode's probes, for the summaries.
-    pub fn set_tally(&mut self, watch_counters: WatchCounters) {
+    pub fn set_watch_counters(&mut self, watch_counters: WatchCounters) {
         self.watch_counters = Some(watch_counters);
     }
 
@@ -51,7 +51,7 @@ impl Driver {
             findings: self.findings.findings().collect(),
             end,
             is_running,
-            tally: self.watch_counters,
+            watch_counters: self.watch_counters,
         };
         out.summary(&summary, facts)
     }

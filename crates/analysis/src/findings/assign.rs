@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 use std::time::Duration;
-use tracer_model::finding::{Callee, Finding, FindingId, Outcome, Severity};
+use tracer_model::finding::{DestinationRank, Finding, FindingId, Outcome, Severity};
 
 /// A drop this soon after one of the same kind in the same class of exchange has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
@@ -54,7 +54,7 @@ impl FindingTable {
             if diagnosis.severity > self.all[&id].finding.severity {
                 self.restate(id, key, diagnosis);
             } else if let Some(tracked) =
-                self.all.get_mut(&id).filter(|it| it.finding.cause.is_tally())
+                self.all.get_mut(&id).filter(|it| it.finding.cause.has_running_totals())
             {
                 tracked.finding.cause = diagnosis.candidate.cause.clone();
                 tracked.has_new_totals = true;
@@ -95,20 +95,20 @@ impl FindingTable {
     fn key(
         &mut self,
         diagnosis: &Diagnosis,
-        callee: Callee,
+        callee: DestinationRank,
         scan_key: Option<FindingKey>,
     ) -> FindingKey {
         let (node, cause) = (diagnosis.node, &diagnosis.candidate.cause);
         let key = scan_key.unwrap_or_else(|| FindingKey::of(node, cause, &diagnosis.witness));
         let room = match callee {
-            Callee::Unknown => MAX_FINDINGS / 4,
-            Callee::Retried => MAX_FINDINGS / 2,
-            Callee::Service => MAX_FINDINGS,
+            DestinationRank::Unknown => MAX_FINDINGS / 4,
+            DestinationRank::Retried => MAX_FINDINGS / 2,
+            DestinationRank::Service => MAX_FINDINGS,
         };
         if self.by_key.len() < room || self.by_key.contains_key(&key) {
             return key;
         }
-        if callee < Callee::Service {
+        if callee < DestinationRank::Service {
             return FindingKey::Overflow(node, cause.kind());
         }
         let open = self.by_key.values().filter_map(|id| self.all.get(id)).map(|it| &it.finding);
@@ -120,7 +120,7 @@ impl FindingTable {
 
     /// A rule that has so far dropped only a scan may then drop a service's calls. The finding is about those from
     /// then on, and is announced again.
-    fn raise_callee(&mut self, id: FindingId, diagnosis: &Diagnosis, callee: Callee) {
+    fn raise_callee(&mut self, id: FindingId, diagnosis: &Diagnosis, callee: DestinationRank) {
         let Some(tracked) = self.all.get_mut(&id) else { return };
         let TrackedFinding { finding, key, support, .. } = tracked;
         let Some(key @ FindingKey::Cause(..)) = key else { return };

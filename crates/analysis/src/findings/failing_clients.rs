@@ -6,7 +6,7 @@ use std::{collections::VecDeque, net::IpAddr};
 
 use tracer_model::{
     bounded_map::BoundedMap,
-    finding::{Callee, Code, FindingId, Outcome, Severity, Subject},
+    finding::{Code, DestinationRank, FindingId, Outcome, Severity, Subject},
     net::{Direction, Endpoint},
     packet::Transport,
 };
@@ -74,13 +74,13 @@ impl FailingClients {
     }
 
     /// `None` for a call that may be part of a scan, since only its client's other calls can tell.
-    pub(super) fn evident_callee(&self, diagnosis: &Diagnosis) -> Option<Callee> {
+    pub(super) fn evident_callee(&self, diagnosis: &Diagnosis) -> Option<DestinationRank> {
         let (witness, cause) = (&diagnosis.witness, &diagnosis.candidate.cause);
         // A SYN flood gives one such diagnosis for each source address that it forges.
         let is_about_client = witness.direction == Direction::Reply
             && cause.subject(witness) == Subject::Address(witness.tuple.dst);
         if diagnosis.severity == Severity::Info || is_about_client {
-            return Some(Callee::Unknown);
+            return Some(DestinationRank::Unknown);
         }
         let (service, backend) = (&witness.service, &witness.backend);
         // A rule that translates a whole address does so for every port of a scan.
@@ -89,11 +89,11 @@ impl FailingClients {
         let is_service = is_translated
             || cause.code() == Code::NoEndpoints
             || self.services.peek(&service.at).is_some();
-        (is_service || has_met_server(diagnosis)).then_some(Callee::Service)
+        (is_service || has_met_server(diagnosis)).then_some(DestinationRank::Service)
     }
 
     /// `is_new` is false for the second diagnosis of an exchange.
-    pub(super) fn note_failure(&mut self, diagnosis: &Diagnosis, is_new: bool) -> Callee {
+    pub(super) fn note_failure(&mut self, diagnosis: &Diagnosis, is_new: bool) -> DestinationRank {
         let (key, called) = ((diagnosis.node, diagnosis.class.client), diagnosis.class.service);
         let source = self.all.get_or_insert_mut(key, || {
             self.last_serial += 1;
@@ -113,7 +113,11 @@ impl FailingClients {
         ] {
             *count += u64::from(self.seen.put((source.serial, part), ()).is_none());
         }
-        if source.tries(called) >= RETRIES { Callee::Retried } else { Callee::Unknown }
+        if source.tries(called) >= RETRIES {
+            DestinationRank::Retried
+        } else {
+            DestinationRank::Unknown
+        }
     }
 }
 

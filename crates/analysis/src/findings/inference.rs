@@ -1,7 +1,7 @@
 //! Tests each cause that is inferred from silence against the answers that the trace shows.
 //!
-//! Such a cause has a [`Premise`], such as that nothing gets through a tunnel. An answer to a request from before
-//! the silence proves nothing. One to a later request means that the premise was false, or else that a fault has
+//! Such a cause has a [`NoAnswerClaim`], such as that nothing gets through a tunnel. An answer to a request from before
+//! the silence proves nothing. One to a later request means that the claim was false, or else that a fault has
 //! been repaired, and the calls that failed tell which:
 //!
 //! - If one of them is answered too, it was an outage. The finding stands, and is resolved like any other.
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use tracer_model::{
     finding::{
-        Cause, Counterevidence, FindingId, Outcome, Premise, Remark, Severity, WireGuardFault,
+        Cause, DisprovingFlow, FindingId, NoAnswerClaim, Outcome, Remark, Severity, WireGuardFault,
         Witness,
     },
     named::NamedEndpoint,
@@ -47,15 +47,15 @@ fn no_reply_key(node: NodeId, witness: &Witness) -> FindingKey {
     FindingKey::of(node, &no_reply(witness), witness)
 }
 
-fn strip_cause(diagnosis: &mut Diagnosis, against: Counterevidence) {
+fn strip_cause(diagnosis: &mut Diagnosis, against: DisprovingFlow) {
     let cause = no_reply(&diagnosis.witness);
     diagnosis.candidate = Candidate::new(cause, PathStage::Receiver, Support::LastSeen);
-    diagnosis.remarks.push(Remark::Counterevidence(against));
+    diagnosis.remarks.push(Remark::DisprovingFlow(against));
 }
 
-fn premise_of(diagnosis: &Diagnosis) -> Option<Premise> {
+fn premise_of(diagnosis: &Diagnosis) -> Option<NoAnswerClaim> {
     let Candidate { cause, support, .. } = &diagnosis.candidate;
-    cause.premise(&diagnosis.witness).filter(|_| *support == Support::Silence)
+    cause.claim(&diagnosis.witness).filter(|_| *support == Support::Silence)
 }
 
 /// Whether it blames a tunnel for no other reason than that one request went into it.
@@ -70,8 +70,8 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
 impl FindingTable {
     /// Takes the cause out of a diagnosis if answers speak against it. Returns what its finding is to remember.
     pub(super) fn check_premise(&mut self, diagnosis: &mut Diagnosis) -> Option<Inference> {
-        let premise = premise_of(diagnosis)?;
-        let inference = self.infer(premise, diagnosis);
+        let claim = premise_of(diagnosis)?;
+        let inference = self.infer(claim, diagnosis);
         if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
             strip_cause(diagnosis, against);
         }
@@ -83,34 +83,34 @@ impl FindingTable {
         if let Inference::Assumed(assumed) = inference { Some(assumed) } else { None }
     }
 
-    fn infer(&mut self, premise: Premise, diagnosis: &Diagnosis) -> Inference {
-        if let Some(against) = self.ruled_out(premise, diagnosis) {
+    fn infer(&mut self, claim: NoAnswerClaim, diagnosis: &Diagnosis) -> Inference {
+        if let Some(against) = self.ruled_out(claim, diagnosis) {
             return Inference::RuledOut(against);
         }
-        let Some(answers) = self.round_trips.get(diagnosis.node, premise) else {
-            return Inference::assumed(premise, None);
+        let Some(answers) = self.round_trips.get(diagnosis.node, claim) else {
+            return Inference::assumed(claim, None);
         };
         let (flow, pause) = (answers.flow, answers.pause.clone());
         let is_answering = answers.sent >= diagnosis.first_seen;
-        let against = Counterevidence { premise, flow, is_earlier: !is_answering };
+        let against = DisprovingFlow { claim, flow, is_earlier: !is_answering };
 
         let witness = &diagnosis.witness;
         let key = FindingKey::of(diagnosis.node, &diagnosis.candidate.cause, witness);
         if let Some(&id) = self.by_key.get(&key)
             && let Some(assumed) = self.assumed(id)
-            && assumed.premise == premise
+            && assumed.claim == claim
         {
             let is_after_answer =
                 assumed.answered.is_some_and(|(time, _)| diagnosis.last_seen > time);
             if is_after_answer && !assumed.was_outage {
                 self.withdraw(id);
-                return Inference::RuledOut(Counterevidence { is_earlier: false, ..against });
+                return Inference::RuledOut(DisprovingFlow { is_earlier: false, ..against });
             } else if is_after_answer && is_answering {
                 return Inference::RuledOut(against);
             } else if is_after_answer {
                 assumed.answered = None;
             }
-            return Inference::assumed(premise, None);
+            return Inference::assumed(claim, None);
         }
 
         if is_answering {
@@ -122,31 +122,31 @@ impl FindingTable {
             let has_recovered =
                 self.successes.any_after(&diagnosis.backend_key(), diagnosis.last_seen);
             return match is_within_pause && was_repeated && has_recovered {
-                true => Inference::assumed(premise, Some((pause.end, flow))),
+                true => Inference::assumed(claim, Some((pause.end, flow))),
                 false => Inference::RuledOut(against),
             };
         }
         let is_bare = is_bare_tunnel(&diagnosis.candidate.cause);
-        if is_bare && self.may_be_answering(premise, diagnosis) {
+        if is_bare && self.may_be_answering(claim, diagnosis) {
             return Inference::Withheld(against);
         }
-        Inference::assumed(premise, None)
+        Inference::assumed(claim, None)
     }
 
-    /// The evidence that has already ruled the premise out for this receiver. It still holds when the flows that
+    /// The evidence that has already ruled the claim out for this receiver. It still holds when the flows that
     /// were answered go quiet.
-    fn ruled_out(&self, premise: Premise, diagnosis: &Diagnosis) -> Option<Counterevidence> {
+    fn ruled_out(&self, claim: NoAnswerClaim, diagnosis: &Diagnosis) -> Option<DisprovingFlow> {
         let (node, client) = (diagnosis.node, diagnosis.class.client);
         let keys = [no_reply_key(node, &diagnosis.witness), FindingKey::Scan(node, client)];
         keys.iter().find_map(|key| match self.all.get(self.by_key.get(key)?)?.inference {
-            Some(Inference::RuledOut(against)) if against.premise == premise => Some(against),
+            Some(Inference::RuledOut(against)) if against.claim == claim => Some(against),
             _ => None,
         })
     }
 
     /// Whether a tunnel that was in use may still be, though no request since this one has been seen answered.
-    fn may_be_answering(&mut self, premise: Premise, diagnosis: &Diagnosis) -> bool {
-        let Some(answers) = self.round_trips.get(diagnosis.node, premise) else { return false };
+    fn may_be_answering(&mut self, claim: NoAnswerClaim, diagnosis: &Diagnosis) -> bool {
+        let Some(answers) = self.round_trips.get(diagnosis.node, claim) else { return false };
         let witness = &diagnosis.witness;
         let (Outcome::Waiting(waited) | Outcome::Unanswered { waited, .. }) = diagnosis.outcome
         else {
@@ -189,7 +189,7 @@ impl FindingTable {
             self.unanswered.insert((node, request), (id, diagnosis.first_seen));
         }
         let Some(inference) = inference else { return };
-        let premise = inference.premise();
+        let claim = inference.claim();
         let is_new = match (&tracked.inference, &inference) {
             (Some(Inference::Assumed(_)), _) => false,
             (_, Inference::Assumed(_)) => tracked.support == Support::Silence,
@@ -208,7 +208,7 @@ impl FindingTable {
             assumed.cases.push(diagnosis.clone());
         }
         // The calls for which the cause was withheld were the first of this outage.
-        for other in self.by_premise.get(&(node, premise)).cloned().unwrap_or_default() {
+        for other in self.by_premise.get(&(node, claim)).cloned().unwrap_or_default() {
             if let Some(tracked) = self.all.get(&other)
                 && let Some(Inference::Withheld(_)) = tracked.inference
                 && tracked.finding.severity == Severity::Error
@@ -232,10 +232,10 @@ impl FindingTable {
         let tracked = self.all.get_mut(&id)?;
         let old = std::mem::replace(&mut tracked.inference, inference);
         if let Some(old) = &old {
-            unlist(&mut self.by_premise, (tracked.node, old.premise()), id);
+            unlist(&mut self.by_premise, (tracked.node, old.claim()), id);
         }
         if let Some(new) = &tracked.inference {
-            self.by_premise.entry((tracked.node, new.premise())).or_default().push(id);
+            self.by_premise.entry((tracked.node, new.claim())).or_default().push(id);
         }
         old
     }
@@ -243,8 +243,8 @@ impl FindingTable {
     pub(crate) fn note_evidence(&mut self, node: NodeId, evidence: TrafficEvidence) {
         match evidence {
             TrafficEvidence::RoundTrip(trip) => self.note_round_trip(node, &trip),
-            TrafficEvidence::Unsampled(premise) => {
-                if let Some(answers) = self.round_trips.get(node, premise) {
+            TrafficEvidence::Unsampled(claim) => {
+                if let Some(answers) = self.round_trips.get(node, claim) {
                     answers.has_unsampled_flow = true;
                 }
             }
@@ -263,7 +263,7 @@ impl FindingTable {
 
     fn note_round_trip(&mut self, node: NodeId, trip: &RoundTrip) {
         self.round_trips.note(node, trip);
-        let Some(ids) = self.by_premise.get(&(node, trip.premise)).cloned() else { return };
+        let Some(ids) = self.by_premise.get(&(node, trip.claim)).cloned() else { return };
         for id in ids {
             let Some(tracked) = self.all.get_mut(&id) else { continue };
             if trip.sent < tracked.finding.first_seen {
@@ -282,8 +282,8 @@ impl FindingTable {
                     }
                 }
                 Some(Inference::Withheld(_)) if is_error && !is_own => {
-                    let (premise, flow) = (trip.premise, trip.flow);
-                    let against = Counterevidence { premise, flow, is_earlier: false };
+                    let (claim, flow) = (trip.claim, trip.flow);
+                    let against = DisprovingFlow { claim, flow, is_earlier: false };
                     tracked.inference = Some(Inference::RuledOut(against));
                 }
                 Some(Inference::RuledOut(_)) if !is_own => {}
@@ -311,10 +311,10 @@ impl FindingTable {
 
     fn withdraw(&mut self, id: FindingId) {
         let Some(Inference::Assumed(assumed)) = self.set_inference(id, None) else { return };
-        let (premise, Some((_, flow))) = (assumed.premise, assumed.answered) else { return };
+        let (claim, Some((_, flow))) = (assumed.claim, assumed.answered) else { return };
         let Some(TrackedFinding { node, finding, .. }) = self.all.get(&id) else { return };
         let (node, label) = (*node, finding.node.clone());
-        let against = Counterevidence { premise, flow, is_earlier: false };
+        let against = DisprovingFlow { claim, flow, is_earlier: false };
         let own_key = finding.witness.as_ref().map(|witness| no_reply_key(node, witness));
         let mut others = assumed.cases;
         others.retain(|case| Some(no_reply_key(node, &case.witness)) != own_key);
@@ -324,7 +324,7 @@ impl FindingTable {
             self.set_inference(restated, Some(Inference::RuledOut(against)));
         }
         for mut case in others {
-            let inference = if premise_of(&case) == Some(premise) {
+            let inference = if premise_of(&case) == Some(claim) {
                 strip_cause(&mut case, against);
                 Some(Inference::RuledOut(against))
             } else {
@@ -350,7 +350,7 @@ impl FindingTable {
     fn restate_as_no_reply(
         &mut self,
         id: FindingId,
-        against: Option<Counterevidence>,
+        against: Option<DisprovingFlow>,
     ) -> Option<FindingId> {
         let tracked = self.all.get_mut(&id)?;
         let finding = &mut tracked.finding;
@@ -361,7 +361,7 @@ impl FindingTable {
             finding.withdraws.get_or_insert(finding.cause.code());
         }
         (finding.cause, tracked.support) = (cause, Support::LastSeen);
-        finding.remarks.extend(against.map(Remark::Counterevidence));
+        finding.remarks.extend(against.map(Remark::DisprovingFlow));
         self.unannounced.insert(id);
         match self.by_key.get(&key) {
             Some(&other) if other != id => {

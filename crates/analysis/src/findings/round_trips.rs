@@ -1,10 +1,10 @@
-//! What has lately been answered in spite of each premise.
+//! What has lately been answered in spite of each claim.
 
 use std::{net::IpAddr, ops::Range, time::Duration};
 
 use tracer_model::{
     bounded_map::BoundedMap,
-    finding::{FlowId, Premise},
+    finding::{FlowId, NoAnswerClaim},
     time::Time,
 };
 
@@ -34,25 +34,28 @@ pub(super) struct Answers {
 #[derive(Default)]
 pub(super) struct RoundTrips {
     /// These are apart, so that calls to many addresses do not push out what is known of a tunnel.
-    tunnels: BoundedMap<(NodeId, Premise), Answers, 2048>,
-    others: BoundedMap<(NodeId, Premise), Answers, 2048>,
+    tunnels: BoundedMap<(NodeId, NoAnswerClaim), Answers, 2048>,
+    others: BoundedMap<(NodeId, NoAnswerClaim), Answers, 2048>,
 }
 
 impl RoundTrips {
-    pub(super) fn get(&mut self, node: NodeId, premise: Premise) -> Option<&mut Answers> {
-        self.table(premise).get(&(node, premise))
+    pub(super) fn get(&mut self, node: NodeId, claim: NoAnswerClaim) -> Option<&mut Answers> {
+        self.table(claim).get(&(node, claim))
     }
 
-    fn table(&mut self, premise: Premise) -> &mut BoundedMap<(NodeId, Premise), Answers, 2048> {
-        match premise {
-            Premise::Tunnel(_) | Premise::TunnelDevice(_) => &mut self.tunnels,
+    fn table(
+        &mut self,
+        claim: NoAnswerClaim,
+    ) -> &mut BoundedMap<(NodeId, NoAnswerClaim), Answers, 2048> {
+        match claim {
+            NoAnswerClaim::Tunnel(_) | NoAnswerClaim::TunnelDevice(_) => &mut self.tunnels,
             _ => &mut self.others,
         }
     }
 
     pub(super) fn note(&mut self, node: NodeId, trip: &RoundTrip) {
-        let RoundTrip { premise, flow, sent, answered, .. } = *trip;
-        let known = self.table(premise).get_or_insert_mut((node, premise), || Answers {
+        let RoundTrip { claim, flow, sent, answered, .. } = *trip;
+        let known = self.table(claim).get_or_insert_mut((node, claim), || Answers {
             flow,
             sent,
             answered,

@@ -6,7 +6,7 @@
 use std::{cmp::Reverse, net::IpAddr, time::Duration};
 
 use tracer_model::{
-    finding::{Callee, FindingId, Probing, Remark},
+    finding::{DestinationRank, FindingId, PortScan, Remark},
     time::Time,
 };
 
@@ -30,7 +30,7 @@ impl FindingTable {
         diagnosis: &Diagnosis,
         is_new: bool,
         is_inferred: bool,
-    ) -> (Callee, Option<FindingKey>) {
+    ) -> (DestinationRank, Option<FindingKey>) {
         if let Some(callee) = self.clients.evident_callee(diagnosis) {
             return (callee, None);
         }
@@ -44,7 +44,8 @@ impl FindingTable {
         }
         let callee = self.clients.note_failure(diagnosis, is_new);
         let is_known = self.of_class(diagnosis).any(|it| !it.is_scan());
-        let is_retried = self.of_class(diagnosis).any(|it| it.finding.callee > Callee::Unknown);
+        let is_retried =
+            self.of_class(diagnosis).any(|it| it.finding.callee > DestinationRank::Unknown);
         let Some(source) = self.clients.get(node, client) else { return (callee, None) };
         let has_many_ports = source.ports > MAX_DESTINATIONS as u64 && open.len() > 1;
         let is_scanning =
@@ -57,7 +58,7 @@ impl FindingTable {
         if !was_scanning {
             self.merge_into_scan(node, client, open);
         }
-        (Callee::Unknown, Some(key))
+        (DestinationRank::Unknown, Some(key))
     }
 
     /// The open findings that count the client among their callers.
@@ -77,9 +78,9 @@ impl FindingTable {
                 tracked.callers.retain(|caller| *caller != client);
             }
             let is_probe = match tracked.finding.callee {
-                Callee::Unknown => true,
-                Callee::Retried => !source.stands_out(tracked.finding.flow_count),
-                Callee::Service => false,
+                DestinationRank::Unknown => true,
+                DestinationRank::Retried => !source.stands_out(tracked.finding.flow_count),
+                DestinationRank::Service => false,
             };
             is_probe
                 && tracked.callers.is_empty()
@@ -92,7 +93,7 @@ impl FindingTable {
         let Some(kept) = kept.map(|it| it.finding.id) else { return };
         self.rekey(kept, FindingKey::Scan(node, client));
         if let Some(tracked) = self.all.get_mut(&kept) {
-            (tracked.finding.callee, tracked.held_until) = (Callee::Unknown, None);
+            (tracked.finding.callee, tracked.held_until) = (DestinationRank::Unknown, None);
         }
         self.count_probes(kept, node, client);
         open.into_iter().filter(|id| *id != kept).for_each(|id| self.merge(id, kept));
@@ -100,7 +101,12 @@ impl FindingTable {
     }
 
     /// Notes that a call of the client has gone to this finding.
-    pub(super) fn note_caller(&mut self, id: FindingId, diagnosis: &Diagnosis, callee: Callee) {
+    pub(super) fn note_caller(
+        &mut self,
+        id: FindingId,
+        diagnosis: &Diagnosis,
+        callee: DestinationRank,
+    ) {
         let (node, client) = (diagnosis.node, diagnosis.class.client);
         let Some(tracked) = self.all.get_mut(&id) else { return };
         if tracked.is_scan() {
@@ -109,7 +115,7 @@ impl FindingTable {
         if !tracked.callers.contains(&client) && tracked.callers.len() < MAX_NAMED {
             tracked.callers.push(client);
         }
-        if callee == Callee::Service {
+        if callee == DestinationRank::Service {
             if tracked.held_until.take().is_some() {
                 self.unannounced.insert(id);
             }
@@ -120,13 +126,13 @@ impl FindingTable {
             return;
         }
         source.findings.push(id);
-        if source.findings.len() <= ANNOUNCED_AT_ONCE || callee == Callee::Retried {
+        if source.findings.len() <= ANNOUNCED_AT_ONCE || callee == DestinationRank::Retried {
             return;
         }
         for own in &source.findings {
             if let Some(tracked) = self.all.get_mut(own)
                 && (tracked.held_until.is_some() || (*own == id && !tracked.is_announced))
-                && tracked.finding.callee < Callee::Service
+                && tracked.finding.callee < DestinationRank::Service
             {
                 tracked.held_until = Some(self.now + HELD_FOR);
             }
@@ -138,8 +144,8 @@ impl FindingTable {
         let Some(failures) = self.clients.get(node, client) else { return };
         let (destinations, addresses) = (failures.destinations, failures.addresses);
         let remarks = &mut tracked.finding.remarks;
-        remarks.retain(|remark| !matches!(remark, Remark::Probing(_)));
-        remarks.push(Remark::Probing(Probing { source: client, destinations, addresses }));
+        remarks.retain(|remark| !matches!(remark, Remark::PortScan(_)));
+        remarks.push(Remark::PortScan(PortScan { source: client, destinations, addresses }));
         tracked.has_new_totals = true;
     }
 

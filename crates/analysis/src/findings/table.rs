@@ -9,7 +9,9 @@ use std::{
 use rustc_hash::FxHashMap;
 use tracer_model::{
     bounded_map::BoundedMap,
-    finding::{Callee, Cause, Finding, FindingId, FlowId, Premise, Remark, Severity},
+    finding::{
+        Cause, DestinationRank, Finding, FindingId, FlowId, NoAnswerClaim, Remark, Severity,
+    },
     rule::Basis,
     time::Time,
 };
@@ -67,7 +69,7 @@ pub(crate) struct FindingTable {
     pub(super) by_key: FxHashMap<FindingKey, FindingId>,
     /// By [`of_any_client`].
     pub(super) by_service: FxHashMap<(NodeId, ExchangeClass), Vec<FindingId>>,
-    pub(super) by_premise: FxHashMap<(NodeId, Premise), Vec<FindingId>>,
+    pub(super) by_premise: FxHashMap<(NodeId, NoAnswerClaim), Vec<FindingId>>,
     /// How the findings that were lately resolved had recurred.
     pub(super) past: BoundedMap<FindingKey, Recurrence, 256>,
     pub(super) successes: Successes,
@@ -138,7 +140,7 @@ impl FindingTable {
         let Announcement { change, count, severity, mut flows } = announcement;
         let id = self.open(node, Cause::NodeChanged { change, count }, time);
         if let Some(TrackedFinding { finding, .. }) = self.all.get_mut(&id) {
-            (finding.severity, finding.callee) = (severity, Callee::Service);
+            (finding.severity, finding.callee) = (severity, DestinationRank::Service);
             finding.node = label.map(str::to_owned);
             finding.flow_count = flows.len() as u64;
             flows.truncate(MAX_NAMED);
@@ -168,7 +170,7 @@ impl FindingTable {
             resolved: None,
             same_as: None,
             withdraws: None,
-            callee: Callee::Unknown,
+            callee: DestinationRank::Unknown,
             capture: None,
         };
 

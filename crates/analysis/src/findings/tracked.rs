@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    finding::{Cause, CauseKind, Counterevidence, Finding, FlowId, Premise, Subject, Witness},
+    finding::{Cause, CauseKind, DisprovingFlow, Finding, FlowId, NoAnswerClaim, Subject, Witness},
     time::Time,
 };
 
@@ -61,37 +61,37 @@ impl TrackedFinding {
     }
 }
 
-/// How a finding relates to the premise of a cause that is inferred from silence.
+/// How a finding relates to the claim of a cause that is inferred from silence.
 pub(super) enum Inference {
-    /// Its cause rests on the premise.
+    /// Its cause rests on the claim.
     Assumed(AssumedPremise),
     /// It names no cause yet, because answers may still be passing unseen.
-    Withheld(Counterevidence),
+    Withheld(DisprovingFlow),
     /// It names no cause, because its calls have failed while others were answered.
-    RuledOut(Counterevidence),
+    RuledOut(DisprovingFlow),
 }
 
 pub(super) struct AssumedPremise {
-    pub premise: Premise,
+    pub claim: NoAnswerClaim,
     /// The first round trip since the silence began.
     pub answered: Option<(Time, FlowId)>,
     /// A call that failed has been answered since.
     pub was_outage: bool,
-    /// Its first few final diagnoses. If the premise is withdrawn, those about other receivers become other
+    /// Its first few final diagnoses. If the claim is withdrawn, those about other receivers become other
     /// findings.
     pub cases: Vec<Diagnosis>,
 }
 
 impl Inference {
-    pub(super) fn premise(&self) -> Premise {
+    pub(super) fn claim(&self) -> NoAnswerClaim {
         match self {
-            Self::Assumed(it) => it.premise,
-            Self::Withheld(it) | Self::RuledOut(it) => it.premise,
+            Self::Assumed(it) => it.claim,
+            Self::Withheld(it) | Self::RuledOut(it) => it.claim,
         }
     }
 
-    pub(super) fn assumed(premise: Premise, answered: Option<(Time, FlowId)>) -> Self {
+    pub(super) fn assumed(claim: NoAnswerClaim, answered: Option<(Time, FlowId)>) -> Self {
         let was_outage = answered.is_some();
-        Self::Assumed(AssumedPremise { premise, answered, was_outage, cases: Vec::new() })
+        Self::Assumed(AssumedPremise { claim, answered, was_outage, cases: Vec::new() })
     }
 }

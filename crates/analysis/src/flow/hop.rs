@@ -52,7 +52,7 @@ pub struct Hop {
     /// Its last hit, not counting a drop, was an upcall to ovs-vswitchd for a miss in the datapath's flows.
     pub was_upcalled: bool,
     /// It went from a bridge's port to a port of the same bridge, and was not routed.
-    pub switched: bool,
+    pub is_bridged: bool,
     /// Conntrack's reason for finding it invalid, if it then got no entry. With `tcp_be_liberal` it may still get
     /// one.
     pub ct_invalid: Option<Arc<str>>,
@@ -119,7 +119,7 @@ impl Hop {
             segment => headers.length - headers.payload.saturating_sub(segment),
         };
         let bridge = |link: Option<IfIndex>| Some(facts.bridge_of(link?)?.index);
-        let switched = egress.is_some_and(|hit| {
+        let is_bridged = egress.is_some_and(|hit| {
             hit.headers.ttl == headers.ttl
                 && bridge(in_link).is_some_and(|came_by| bridge(hit.at.link) == Some(came_by))
         });
@@ -149,7 +149,7 @@ impl Hop {
             mark: last.at.mark,
             tracking,
             tunnel: last.headers.tunnel,
-            switched,
+            is_bridged,
             ct_invalid: if tracking.entry().is_none() { packet.ct_invalid() } else { None },
             clashed: packet.hits.iter().any(|hit| matches!(hit.at.point, Point::Clash)),
             is_retransmission: is_retransmission(packet, direction, flow),
@@ -392,7 +392,9 @@ fn deciding_drop(hits: &[ProbeHit], facts: &Facts) -> Option<PacketDrop> {
 pub(super) fn dropping_rule(hits: &[ProbeHit], at: usize) -> Option<Arc<Explanation>> {
     let before = hits[..at].iter().rfind(|hit| hit.at.skb == hits[at].at.skb);
     match before.map(|hit| &hit.at.point) {
-        Some(Point::Rule(rule)) if matches!(rule.trail.action, Action::Drop | Action::Reject) => {
+        Some(Point::Rule(rule))
+            if matches!(rule.rule_path.action, Action::Drop | Action::Reject) =>
+        {
             Some(rule.clone())
         }
         _ => hits[at].dropped()?.rule.clone().map(Arc::new),

@@ -255,7 +255,7 @@ impl StepBuilder<'_> {
         let tells = match (&hit.at.point, hit.at.tracking) {
             (Point::CtInvalid(_), _) => self.hop.ct_invalid.is_some(),
             // At an SNAT rule, the entry's reply tuple has yet to be changed.
-            (Point::Rule(rule), _) if rule.trail.action == Action::Snat => false,
+            (Point::Rule(rule), _) if rule.rule_path.action == Action::Snat => false,
             (_, Tracking::Untracked) => hit.headers.tunnel.is_none(),
             _ => hit.ct_entry().is_some(),
         };

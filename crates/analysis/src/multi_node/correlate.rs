@@ -161,7 +161,7 @@ impl Correlator {
             }
         }
         if let Some(hit) = leaving {
-            self.tuples.insert(hit.headers.flow().either_way(), (node, ids.flow));
+            self.tuples.insert(hit.headers.flow().either_direction(), (node, ids.flow));
         }
 
         let on_nodes = self.on_nodes.get_or_insert_mut(ids.flow, Vec::new);
@@ -207,7 +207,7 @@ impl Correlator {
     ) -> CommonIds {
         let by_tuple = || {
             let headers = &at_edge?.headers;
-            let (other, flow) = *self.tuples.peek(&headers.flow().either_way())?;
+            let (other, flow) = *self.tuples.peek(&headers.flow().either_direction())?;
             if other == node || headers.transport.tcp_flags().opens() { None } else { Some(flow) }
         };
         let known = self.flow(node, packet.flow).or(partner.map(|ids| ids.flow)).or_else(by_tuple);

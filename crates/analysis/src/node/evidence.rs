@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use tracer_model::{
-    finding::{FlowId, Premise},
+    finding::{FlowId, NoAnswerClaim},
     net::{Direction, Endpoint},
     packet::Transport,
     record::{LinkKind, SamplingEnd},
@@ -47,11 +47,11 @@ impl NodeState {
         // A refusal and a plain datagram end no exchange, and still show that the request crossed the tunnel.
         if let Some(tunnel) = hop.came_in {
             let peer = Endpoint::new(tunnel.outer.src, tunnel.outer.dport, tunnel.outer.proto);
-            self.round_trip(Premise::Tunnel(peer), packet.flow, &ends, sent..hop.time);
+            self.round_trip(NoAnswerClaim::Tunnel(peer), packet.flow, &ends, sent..hop.time);
         }
     }
 
-    /// Notes every premise that an exchange disproves by having been answered.
+    /// Notes every claim that an exchange disproves by having been answered.
     pub(super) fn note_answer(&mut self, exchange: &Exchange, flow: FlowId, answered: Time) {
         let (sent, facts) = (&exchange.sent, &self.facts);
         let Some(link) = sent.out_link.filter(|_| sent.arrived()) else { return };
@@ -77,41 +77,47 @@ impl NodeState {
         };
         let is_unmasqueraded = is_first && has_pods_source() && leaves_cluster();
         let premises = [
-            outer.map(Premise::Tunnel),
-            facts.wireguard_route(link, wire_to).and_then(Premise::wireguard),
-            (is_in_device && outer.is_none()).then_some(Premise::TunnelDevice(link)),
-            is_unmasqueraded.then_some(Premise::Unmasqueraded(link)),
-            is_first.then_some(Premise::Route { from: None, to, link }),
-            is_first.then_some(Premise::Route { from: Some(from), to, link }),
+            outer.map(NoAnswerClaim::Tunnel),
+            facts.wireguard_route(link, wire_to).and_then(NoAnswerClaim::wireguard),
+            (is_in_device && outer.is_none()).then_some(NoAnswerClaim::TunnelDevice(link)),
+            is_unmasqueraded.then_some(NoAnswerClaim::Unmasqueraded(link)),
+            is_first.then_some(NoAnswerClaim::Route { from: None, to, link }),
+            is_first.then_some(NoAnswerClaim::Route { from: Some(from), to, link }),
             (is_data && sent.length >= FULL_SIZE)
-                .then_some(Premise::Length { to, length: sent.length }),
+                .then_some(NoAnswerClaim::Length { to, length: sent.length }),
         ];
-        for premise in premises.into_iter().flatten() {
+        for claim in premises.into_iter().flatten() {
             // Which sending was answered cannot be told, so the first stands for all.
-            self.round_trip(premise, flow, &exchange.ends, exchange.first_sent..answered);
+            self.round_trip(claim, flow, &exchange.ends, exchange.first_sent..answered);
         }
     }
 
     /// Watch mode has stopped sampling a flow, which has spent its event budget and goes on unseen.
     pub(crate) fn stop_sampling(&mut self, end: &SamplingEnd) {
         self.tracker.flows.stop_sampling(end.tuple);
-        let tunnel = self.tunnel_flows.peek(&end.tuple.either_way());
+        let tunnel = self.tunnel_flows.peek(&end.tuple.either_direction());
         self.evidence.extend(tunnel.copied().map(TrafficEvidence::Unsampled));
     }
 
-    fn round_trip(&mut self, premise: Premise, flow: FlowId, ends: &FlowEnds, took: Range<Time>) {
-        if matches!(premise, Premise::Tunnel(_)) && self.is_watch() {
+    fn round_trip(
+        &mut self,
+        claim: NoAnswerClaim,
+        flow: FlowId,
+        ends: &FlowEnds,
+        took: Range<Time>,
+    ) {
+        if matches!(claim, NoAnswerClaim::Tunnel(_)) && self.is_watch() {
             for tuple in [ends.original, ends.translated] {
-                self.tunnel_flows.insert(tuple.either_way(), premise);
+                self.tunnel_flows.insert(tuple.either_direction(), claim);
             }
             // A packet is emitted a moment after it was seen, by when sampling may have stopped.
             if self.tracker.flows.peek(flow).is_some_and(|flow| flow.progress.is_unsampled) {
-                self.evidence.push(TrafficEvidence::Unsampled(premise));
+                self.evidence.push(TrafficEvidence::Unsampled(claim));
             }
         }
         let (client, service, backend) = (ends.original.src, ends.service(), ends.backend());
         let (sent, answered) = (took.start, took.end);
-        let trip = RoundTrip { premise, flow, client, service, backend, sent, answered };
+        let trip = RoundTrip { claim, flow, client, service, backend, sent, answered };
         self.evidence.push(TrafficEvidence::RoundTrip(trip));
     }
 }

@@ -5,7 +5,7 @@ use std::{net::IpAddr, time::Duration};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::{Facts, RouteQuery},
-    finding::{FlowId, Premise},
+    finding::{FlowId, NoAnswerClaim},
     net::{Endpoint, Tuple},
     record::{
         Call, End, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY, Observation, Start,
@@ -67,7 +67,7 @@ pub(crate) struct NodeState {
     pub(super) losses: Losses,
     pub(super) peers: Peers,
     /// The tunnel that each of a watch's flows has been answered through, by the flow's tuples.
-    pub(super) tunnel_flows: BoundedMap<Tuple, Premise, 1024>,
+    pub(super) tunnel_flows: BoundedMap<Tuple, NoAnswerClaim, 1024>,
     pub(super) last_tick: Time,
     pub(super) last_sweep: Time,
     pub(super) exchange_events: Vec<ExchangeEvent>,

@@ -73,7 +73,7 @@ impl Anonymizer {
 
 #[cfg(test)]
 mod tests {
-    use tracer_model::record::{MissingProbe, Probes, Record, Site, Start};
+    use tracer_model::record::{MissingProbe, ProbeScope, Probes, Record, Start};
 
     use super::*;
     use crate::anonymize::keyed;
@@ -101,7 +101,7 @@ mod tests {
         let members = Members::Labelled("acme=payroll".parse().unwrap());
         filter.targets.push(Target::Group(Group { namespace: None, members, port: None }));
         let missing =
-            MissingProbe::at(Site::Link("wg-acme".to_owned()), "wg-acme is busy".to_owned());
+            MissingProbe::at(ProbeScope::Link("wg-acme".to_owned()), "wg-acme is busy".to_owned());
         let start = Start {
             node: "rack7.acme".to_owned(),
             subject: filter.describe(),

@@ -30,7 +30,9 @@ pub use key::Key;
 use tracer_model::{
     bounded_map::BoundedMap,
     filter::Filter,
-    record::{End, LostEvents, MissingProbe, NatChoice, Probes, Record, SamplingEnd, Site, Start},
+    record::{
+        End, LostEvents, MissingProbe, NatChoice, ProbeScope, Probes, Record, SamplingEnd, Start,
+    },
 };
 
 /// Ends the subject, so that no reader takes the addresses for real ones.
@@ -85,8 +87,8 @@ impl Anonymizer {
         let MissingProbe { probe, reason, hides, unused, site } = missing;
         let site = match site {
             None => return MissingProbe { probe, reason, hides, unused, site },
-            Some(Site::Link(name)) => Site::Link(self.interface(&name)),
-            Some(Site::Node(name)) => Site::Node(self.name(&name)),
+            Some(ProbeScope::Link(name)) => ProbeScope::Link(self.interface(&name)),
+            Some(ProbeScope::Node(name)) => ProbeScope::Node(self.name(&name)),
         };
         MissingProbe::at(site, self.removed(&reason))
     }

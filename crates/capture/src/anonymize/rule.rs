@@ -1,7 +1,7 @@
 //! Rules, in the syntax of iptables or of nft, and the names of their chains.
 
 use tracer_model::rule::{
-    Explanation, NatExplanation, NoEndpoints, Purpose, Rule, Shadowed, Trail,
+    Explanation, NatExplanation, NoEndpoints, Purpose, Rule, RulePath, Shadowed,
 };
 
 use super::{Anonymizer, allowlist::CHAINS};
@@ -17,36 +17,39 @@ impl Anonymizer {
             dnat: dnat.as_ref().map(|rule| self.explanation(rule).into()),
             snat: snat.as_ref().map(|rule| self.explanation(rule).into()),
             offered: offered.as_ref().map(|all| all.iter().map(|&to| self.socket(to)).collect()),
-            snat_skipped: snat_skipped.as_ref().map(|trail| self.trail(trail)),
-            shadowed: shadowed.as_ref().map(|Shadowed { trail, to }| Shadowed {
-                trail: self.trail(trail),
+            snat_skipped: snat_skipped.as_ref().map(|rule_path| self.rule_path(rule_path)),
+            shadowed: shadowed.as_ref().map(|Shadowed { rule_path, to }| Shadowed {
+                rule_path: self.rule_path(rule_path),
                 to: self.socket(*to),
             }),
         }
     }
 
     pub(super) fn explanation(&self, explanation: &Explanation) -> Explanation {
-        let &Explanation { basis, generation, ref trail, ref candidates } = explanation;
-        let candidates = candidates.iter().map(|trail| self.trail(trail)).collect();
-        Explanation { basis, generation, trail: self.trail(trail), candidates }
+        let &Explanation { basis, generation, ref rule_path, ref candidates } = explanation;
+        let candidates = candidates.iter().map(|rule_path| self.rule_path(rule_path)).collect();
+        Explanation { basis, generation, rule_path: self.rule_path(rule_path), candidates }
     }
 
-    fn trail(&self, trail: &Trail) -> Trail {
-        Trail {
-            backend: trail.backend,
-            family: trail.family,
-            table: self.chain(&trail.table),
-            jumps: trail.jumps.iter().map(|rule| self.rule(rule)).collect(),
-            rule: self.rule(&trail.rule),
-            policy: trail.policy,
-            action: trail.action,
-            on_invalid: trail.on_invalid,
-            snat_ports: trail.snat_ports,
-            random_fully: trail.random_fully,
-            no_endpoints: trail.no_endpoints.as_ref().map(|NoEndpoints { service, local_only }| {
-                NoEndpoints { service: self.object(service), local_only: *local_only }
-            }),
-            purpose: trail.purpose.as_ref().map(|purpose| match purpose {
+    fn rule_path(&self, rule_path: &RulePath) -> RulePath {
+        RulePath {
+            backend: rule_path.backend,
+            family: rule_path.family,
+            table: self.chain(&rule_path.table),
+            jumps: rule_path.jumps.iter().map(|rule| self.rule(rule)).collect(),
+            rule: self.rule(&rule_path.rule),
+            policy: rule_path.policy,
+            action: rule_path.action,
+            on_invalid: rule_path.on_invalid,
+            snat_ports: rule_path.snat_ports,
+            random_fully: rule_path.random_fully,
+            no_endpoints: rule_path.no_endpoints.as_ref().map(
+                |NoEndpoints { service, local_only }| NoEndpoints {
+                    service: self.object(service),
+                    local_only: *local_only,
+                },
+            ),
+            purpose: rule_path.purpose.as_ref().map(|purpose| match purpose {
                 Purpose::Policies(names) => {
                     Purpose::Policies(names.iter().map(|name| self.object(name)).collect())
                 }

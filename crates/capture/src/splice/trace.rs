@@ -107,7 +107,7 @@ impl SplicedTrace {
     fn follow(&mut self, id: CaptureId, observation: &Observation) {
         let Some(flows) = self.open.get_mut(&id).filter(|it| it.len() < MAX_FLOWS) else { return };
         let (tuple, since) = (observation.headers.flow(), observation.context.time);
-        let last = flows.entry(tuple.either_way()).or_insert(LastDirection { tuple, since });
+        let last = flows.entry(tuple.either_direction()).or_insert(LastDirection { tuple, since });
         if last.tuple != tuple {
             *last = LastDirection { tuple, since };
         }

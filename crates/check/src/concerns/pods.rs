@@ -83,7 +83,7 @@ fn masquerades(pods: &PodNetwork, survey: &NodeSurvey) -> Option<bool> {
     // Only kube-proxy's mark covers endpoints on the bridge; a CNI masquerades what leaves the cluster.
     packet.out_interface.clone_from(&packet.in_interface);
     let snat = survey.ruleset.as_ref().ok()?.explain_nat(&packet).snat?;
-    Some(matches!(snat.trail.rule.chain.as_str(), "KUBE-POSTROUTING" | "masquerading"))
+    Some(matches!(snat.rule_path.rule.chain.as_str(), "KUBE-POSTROUTING" | "masquerading"))
 }
 
 fn bridge_sysctl(pods: &PodNetwork) -> &'static str {
@@ -133,7 +133,7 @@ pub(super) fn forward_policy(family: &[&PodNetwork], survey: &NodeSurvey) -> Opt
     };
     let (proto, _, endpoint) = backends(pods, survey).find(|(.., to)| is_forwarded(to))?;
     let packet = first_packet(pods, (proto, endpoint, endpoint), facts)?;
-    let trail = ruleset.dropping_policy(&packet)?;
+    let rule_path = ruleset.dropping_policy(&packet)?;
     Some(Concern {
         code: ConcernCode::Finding(Finding::RuleDrop),
         severity: Severity::Warning,
@@ -141,10 +141,13 @@ pub(super) fn forward_policy(family: &[&PodNetwork], survey: &NodeSurvey) -> Opt
             "no rule accepts a connection from {} to the endpoint {endpoint}, so a policy drops it",
             pods.network
         ),
-        evidence: format!("{}, table {}: {}", trail.backend, trail.table, trail.rule.text),
+        evidence: format!(
+            "{}, table {}: {}",
+            rule_path.backend, rule_path.table, rule_path.rule.text
+        ),
         fix: format!(
             "add a rule to {} that accepts the pod network, or set its policy to accept",
-            trail.rule.chain
+            rule_path.rule.chain
         ),
     })
 }
@@ -193,7 +196,7 @@ pub(super) fn mtu(facts: &Facts) -> Option<Concern> {
                 uplink.name, tunnel.name
             ),
             evidence: format!(
-                "the MTU is {largest_pod} on pods' links, {} on {} and {} on {}",
+                "the MTU is {largest_pod} on pods' interfaces, {} on {} and {} on {}",
                 tunnel.mtu, tunnel.name, uplink.mtu, uplink.name
             ),
             fix: format!("if large transfers hang, set the CNI's MTU to {fitting} or less"),

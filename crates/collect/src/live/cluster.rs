@@ -2,7 +2,7 @@
 //! cache), and routes their updates: facts to the records, the targets' addresses to the probes'
 //! filter, and notices to the user.
 
-use tracer_kube::{Cluster, Options, Update};
+use tracer_kube::{Cluster, ClusterOptions, Update};
 use tracer_model::cluster::ClusterFact;
 
 use super::{request::TraceRequest, shared_tracer::SharedTracer};
@@ -20,13 +20,13 @@ pub(super) fn start(
     on_fact: impl Fn(ClusterFact) + Send + Sync + 'static,
 ) -> Cluster {
     let has_file = request.resolved_targets_file.is_some();
-    let options = Options {
+    let options = ClusterOptions {
         kubeconfig: request.kubeconfig.clone(),
         context: request.context.clone(),
         targets: if has_file { Vec::new() } else { request.filter.subjects() },
-        is_frugal: request.probes.is_watch,
+        fetches_on_request_only: request.probes.is_watch,
         node_name: Some(node.to_owned()),
-        ..Options::default()
+        ..ClusterOptions::default()
     };
     let (probes, tell) = (attached.clone(), notify.clone());
     let cluster = Cluster::start(options, move |update| match update {

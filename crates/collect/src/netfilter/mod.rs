@@ -84,7 +84,7 @@ impl Netfilter {
         }
         let packet = event.observation(Point::Ingress)?;
         let rule = self.rules.observed(hit, &packet, facts)?;
-        match rule.trail.action {
+        match rule.rule_path.action {
             Action::Drop | Action::Reject => {
                 self.dropped_by_rule.insert(packet.context.skb, ());
             }
@@ -160,7 +160,8 @@ impl Collector for Netfilter {
         let mut rule = self.rules.dropped(observation, &sink.facts, origin);
         // With no rule to blame, the drop may be conntrack's: `__nf_conntrack_confirm` drops a packet whose reply
         // tuple another entry holds. That outranks an NFQUEUE rule, whose program may well have accepted the packet.
-        let has_dropping_rule = matches!(&rule, Some(rule) if rule.trail.action != Action::Queue);
+        let has_dropping_rule =
+            matches!(&rule, Some(rule) if rule.rule_path.action != Action::Queue);
         let mut ports_taken = None;
         if let Some(entry) = observation.context.tracking.entry()
             && !has_dropping_rule

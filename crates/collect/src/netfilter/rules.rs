@@ -103,7 +103,7 @@ impl RuleExplainer {
         let ruleset = self.ruleset.as_ref()?;
         let rule = Arc::new(ruleset.observed(family, table, base_chain, jumps, *handle, &packet)?);
 
-        if !matches!(rule.trail.action, Action::Drop | Action::Reject) {
+        if !matches!(rule.rule_path.action, Action::Drop | Action::Reject) {
             self.observed.insert(key, rule.clone());
         }
         Some(rule)

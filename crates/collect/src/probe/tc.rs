@@ -19,7 +19,7 @@ use aya_obj::generated::{BPF_F_BEFORE, bpf_attach_type, bpf_attr, bpf_cmd};
 use tracer_model::{
     facts::Facts,
     net::IfIndex,
-    record::{Link, LinkKind, MissingProbe, Site},
+    record::{Link, LinkKind, MissingProbe, ProbeScope},
 };
 
 use super::{
@@ -99,7 +99,7 @@ impl Attachments {
                 None => self.attach(set, link),
             };
             let state = outcome?.unwrap_or_else(|reason| {
-                missing.push(MissingProbe::at(Site::Link(link.name.clone()), reason));
+                missing.push(MissingProbe::at(ProbeScope::Link(link.name.clone()), reason));
                 Attachment::Failed
             });
             self.links.insert(link.index, state);

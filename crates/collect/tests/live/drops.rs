@@ -9,7 +9,7 @@ use crate::support::*;
 fn dropping_rule(ruleset: &mut LiveRuleset, packet: &PacketInfo) -> Option<String> {
     let explanation = ruleset.explain_drop(packet, &[NfHook::Output], DropOrigin::Netfilter)?;
     assert_eq!(explanation.candidates, []);
-    Some(explanation.trail.rule.text)
+    Some(explanation.rule_path.rule.text)
 }
 
 /// For each match, the kernel and the evaluator agree on which of some packets it takes.
@@ -109,10 +109,12 @@ fn one_backend_drops_what_the_other_accepts() {
         run(&format!("{drops} -P OUTPUT DROP"));
         let mut ruleset = LiveRuleset::read().unwrap();
         let packet = send("127.0.0.1:9");
-        let trail =
-            ruleset.explain_drop(&packet, &[NfHook::Output], DropOrigin::Netfilter).unwrap().trail;
+        let rule_path = ruleset
+            .explain_drop(&packet, &[NfHook::Output], DropOrigin::Netfilter)
+            .unwrap()
+            .rule_path;
         assert_eq!(
-            (trail.backend, trail.policy, &*trail.rule.text),
+            (rule_path.backend, rule_path.policy, &*rule_path.rule.text),
             (backend, true, "-P OUTPUT DROP")
         );
         let other = if backend == Backend::IptablesLegacy {
@@ -146,17 +148,17 @@ fn native_chains_run_in_priority_order() {
     let routed = |dst| PacketInfo { bridged: Some(false), ..syn("10.0.0.1:1", dst) };
 
     assert_eq!(explain(routed("10.1.1.1:85")), None);
-    assert_eq!(explain(routed("10.1.1.1:91")).unwrap().trail.rule.text, "policy drop");
+    assert_eq!(explain(routed("10.1.1.1:91")).unwrap().rule_path.rule.text, "policy drop");
     let rejected = explain(routed("10.1.1.1:9")).unwrap();
     assert_eq!(
-        (rejected.trail.action, rejected.trail.on_invalid, rejected.candidates.len()),
+        (rejected.rule_path.action, rejected.rule_path.on_invalid, rejected.candidates.len()),
         (Action::Reject, false, 0)
     );
     let invalid = explain(PacketInfo { ct_state: Some(CtState::Invalid), ..routed("10.1.1.1:85") })
         .unwrap()
-        .trail;
+        .rule_path;
     assert_eq!((invalid.action, invalid.on_invalid), (Action::Drop, true));
     assert_eq!(explain(routed("10.1.1.1:23")).unwrap().candidates.len(), 1);
     let bridged = PacketInfo { bridged: Some(true), ..routed("10.1.1.1:85") };
-    assert_eq!(explain(bridged).unwrap().trail.family, Family::Bridge);
+    assert_eq!(explain(bridged).unwrap().rule_path.family, Family::Bridge);
 }

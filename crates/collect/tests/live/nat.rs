@@ -19,11 +19,11 @@ fn the_real_backend_chooses_among_random_branches() {
             let nat = ruleset.explain_nat(&translated(POD, VIP, POD, endpoint));
             let dnat = nat.dnat.unwrap();
             assert_eq!(
-                (dnat.basis, dnat.trail.backend, dnat.trail.action),
+                (dnat.basis, dnat.rule_path.backend, dnat.rule_path.action),
                 (Basis::Inferred, backend, Action::Dnat)
             );
-            assert!(dnat.trail.rule.text.ends_with(endpoint), "{dnat:?}");
-            assert_eq!((dnat.trail.jumps.len(), dnat.candidates.len()), (3, 0));
+            assert!(dnat.rule_path.rule.text.ends_with(endpoint), "{dnat:?}");
+            assert_eq!((dnat.rule_path.jumps.len(), dnat.candidates.len()), (3, 0));
             assert_eq!(nat.offered, Some(vec![at(A), at(B)]));
             assert_eq!(nat.snat, None);
         }
@@ -50,7 +50,7 @@ fn a_mark_set_before_dnat_leads_to_masquerade() {
         let node_port = translated("192.0.2.9:40000", "192.0.2.1:30080", "10.8.0.1:555", B);
         for packet in [hairpin, PacketInfo { dst_local: true, ..node_port }] {
             let snat = ruleset.explain_nat(&packet).snat.unwrap();
-            assert!(snat.trail.random_fully && snat.candidates.is_empty(), "{snat:?}");
+            assert!(snat.rule_path.random_fully && snat.candidates.is_empty(), "{snat:?}");
         }
         // The other branch sets no mark, so nothing explains a new source.
         assert_eq!(
@@ -71,7 +71,7 @@ fn egress_names_its_masquerade_or_its_exemption() {
             "192.0.2.9:443",
         ));
         assert_eq!((nat.dnat, nat.snat_skipped), (None, None));
-        assert_eq!(nat.snat.unwrap().trail.snat_ports, Some((61000, 61003)));
+        assert_eq!(nat.snat.unwrap().rule_path.snat_ports, Some((61000, 61003)));
 
         let nat = ruleset.explain_nat(&translated(POD, "10.99.0.1:443", POD, "10.99.0.1:443"));
         assert_eq!(nat.snat, None);
@@ -89,7 +89,7 @@ fn either_backend_may_translate_first() {
     let ruleset = LiveRuleset::read().unwrap();
     for ((_, backend), to) in IPTABLES.into_iter().zip([A, B]) {
         let nat = ruleset.explain_nat(&translated(POD, VIP, POD, to));
-        assert_eq!(nat.dnat.unwrap().trail.backend, backend);
+        assert_eq!(nat.dnat.unwrap().rule_path.backend, backend);
         assert_eq!(nat.offered, Some(vec![at(A), at(B)]));
     }
 }
@@ -130,11 +130,11 @@ fn a_map_of_ipv6_endpoints_is_followed() {
         })
     };
     let nat = explain("[fd00::10]:80", "[fd01::2]:82");
-    assert_eq!(nat.dnat.unwrap().trail.table, "t");
+    assert_eq!(nat.dnat.unwrap().rule_path.table, "t");
     assert_eq!(nat.offered, Some(vec![at("[fd01::1]:81"), at("[fd01::2]:82")]));
     let nat = explain("[fd00::10]:90", "[::1]:91");
     assert_eq!(
-        (nat.dnat.unwrap().trail.rule.text.as_str(), nat.offered),
+        (nat.dnat.unwrap().rule_path.rule.text.as_str(), nat.offered),
         ("tcp dport 90 redirect to :91", None)
     );
 }

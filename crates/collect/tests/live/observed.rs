@@ -22,9 +22,9 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
         let found = ruleset
             .observed(Family::Ip, "kube-proxy", "nat-prerouting", jumps, Some(rule), packet)
             .unwrap();
-        assert_eq!((found.basis, found.trail.action), (Basis::Observed, Action::Dnat));
+        assert_eq!((found.basis, found.rule_path.action), (Basis::Observed, Action::Dnat));
         assert_eq!(
-            chains(&found.trail),
+            chains(&found.rule_path),
             ["nat-prerouting", "services", "service-WEB-shop/web/tcp/http", "endpoint-B"]
         );
     }
@@ -46,11 +46,11 @@ fn a_map_element_gives_the_verdict_and_the_service() {
     let ruleset = LiveRuleset::read().unwrap();
     let explain = |chain, rule, dst| {
         let packet = PacketInfo { dst_local: true, ..syn("10.8.0.2:9", dst) };
-        let trail = ruleset
+        let rule_path = ruleset
             .observed(Family::Ip, "kube-proxy", chain, &[], Some(handle(rule)), &packet)
             .unwrap()
-            .trail;
-        (trail.action, trail.no_endpoints)
+            .rule_path;
+        (rule_path.action, rule_path.no_endpoints)
     };
     let none =
         |service: &str, local_only| Some(NoEndpoints { service: service.into(), local_only });
@@ -79,10 +79,10 @@ fn a_rule_that_was_just_deleted_is_still_named() {
     assert!(ruleset.refresh().unwrap());
     let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..syn("10.0.0.1:1", "10.0.0.2:2") };
     let old = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], Some(rule), &packet).unwrap();
-    assert_eq!((old.generation, old.trail.on_invalid), (first, true));
+    assert_eq!((old.generation, old.rule_path.on_invalid), (first, true));
     let policy = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], None, &packet).unwrap();
     assert_eq!(
-        (policy.generation, &*policy.trail.rule.text),
+        (policy.generation, &*policy.rule_path.rule.text),
         (ruleset.generation, "-P FORWARD DROP")
     );
 }

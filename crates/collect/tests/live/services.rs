@@ -50,10 +50,12 @@ fn a_refusal_names_the_service() {
         let timeout = std::time::Duration::from_millis(50);
         assert!(std::net::TcpStream::connect_timeout(&at("192.0.2.1:30082"), timeout).is_err());
         let packet = PacketInfo { dst_local: true, ..syn("192.0.2.1:9", "192.0.2.1:30082") };
-        let trail =
-            ruleset.explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter).unwrap().trail;
+        let rule_path = ruleset
+            .explain_drop(&packet, &[NfHook::Input], DropOrigin::Netfilter)
+            .unwrap()
+            .rule_path;
         assert_eq!(
-            trail.no_endpoints,
+            rule_path.no_endpoints,
             Some(NoEndpoints { service: "shop/far".into(), local_only: true })
         );
     });
@@ -82,5 +84,5 @@ fn ipvs_mode_explains_masquerade_and_leaves_dnat_open() {
     let packet = translated("192.0.2.9:9", "10.32.0.10:80", "10.8.0.1:9", "10.8.0.3:8080");
     let nat = ruleset.explain_nat(&PacketInfo { dst_local: true, ..packet });
     assert_eq!((nat.dnat, nat.offered), (None, None));
-    assert_eq!(nat.snat.unwrap().trail.rule.chain, "POSTROUTING");
+    assert_eq!(nat.snat.unwrap().rule_path.rule.chain, "POSTROUTING");
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use tracer_collect::LiveRuleset;
-use tracer_model::rule::{Backend, Trail};
+use tracer_model::rule::{Backend, RulePath};
 use tracer_netfilter::{CtState, PacketInfo};
 
 pub(crate) const IPTABLES: [(&str, Backend); 2] =
@@ -83,8 +83,8 @@ pub(crate) fn send(dst: &str) -> PacketInfo {
 }
 
 /// The chains from the base chain to the deciding rule.
-pub(crate) fn chains(trail: &Trail) -> Vec<&str> {
-    trail.jumps.iter().chain([&trail.rule]).map(|rule| rule.chain.as_str()).collect()
+pub(crate) fn chains(rule_path: &RulePath) -> Vec<&str> {
+    rule_path.jumps.iter().chain([&rule_path.rule]).map(|rule| rule.chain.as_str()).collect()
 }
 
 /// Runs `check` on the same services in each backend.

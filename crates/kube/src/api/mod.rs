@@ -34,7 +34,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use crate::{options::Options, shared::SharedState, state::Update};
+use crate::{options::ClusterOptions, shared::SharedState, state::Update};
 
 /// A lookup uses the nodes' addresses and pod CIDRs if it has them, but does not depend on them.
 const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
@@ -42,7 +42,7 @@ const WAIT_FOR_NODES: Duration = Duration::from_secs(2);
 /// Empty until the client is built, and for good if there is no API server.
 pub(super) type ApiCell = Arc<OnceLock<Arc<Api>>>;
 
-pub(super) async fn run(shared: Arc<SharedState>, cell: ApiCell, options: Options) {
+pub(super) async fn run(shared: Arc<SharedState>, cell: ApiCell, options: ClusterOptions) {
     match connect(&shared, &options).await {
         Ok(api) => serve(&shared, cell.get_or_init(|| Arc::new(api))).await,
         Err(ClientError::NotConfigured) => {}
@@ -57,7 +57,7 @@ pub(super) async fn run(shared: Arc<SharedState>, cell: ApiCell, options: Option
     });
 }
 
-async fn connect(shared: &SharedState, options: &Options) -> Result<Api, ClientError> {
+async fn connect(shared: &SharedState, options: &ClusterOptions) -> Result<Api, ClientError> {
     if options.node_only {
         return Err(ClientError::NotConfigured);
     }

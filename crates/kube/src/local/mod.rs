@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use tracer_model::cluster::{ClusterFact, ObjectName, Origin, Pod};
 
 use crate::{
-    options::Options,
+    options::ClusterOptions,
     shared::SharedState,
     state::Update,
     util::{detached, lock},
@@ -32,7 +32,7 @@ const CRI_LIMIT: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LAST_PAUSE: Duration = Duration::from_secs(15);
 
-pub(super) async fn run(shared: Arc<SharedState>, options: Options) {
+pub(super) async fn run(shared: Arc<SharedState>, options: ClusterOptions) {
     let mut reader = LocalPodReader::new(&shared, options);
     let mut pause = LAST_PAUSE;
     loop {
@@ -65,7 +65,7 @@ struct LocalPodReader<'a> {
 }
 
 impl<'a> LocalPodReader<'a> {
-    fn new(shared: &'a SharedState, options: Options) -> Self {
+    fn new(shared: &'a SharedState, options: ClusterOptions) -> Self {
         let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
         let endpoint = variable("CONTAINER_RUNTIME_ENDPOINT")
             .map(|value| PathBuf::from(value.strip_prefix("unix://").unwrap_or(&value)));

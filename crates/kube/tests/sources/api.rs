@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 use tracer_model::cluster::{Origin, PortRef, Unresolved};
 use viptrace_cluster_lab::{
     ControlPlane, KubeProxy, Netns, ProxyMode, User,
@@ -31,9 +31,9 @@ pub(crate) fn as_user(
     user: User,
     namespace: &str,
     targets: &str,
-) -> Result<Options> {
+) -> Result<ClusterOptions> {
     let kubeconfig = Some(api.kubeconfig(user, namespace)?);
-    Ok(Options { kubeconfig, node_only: false, ..options(targets) })
+    Ok(ClusterOptions { kubeconfig, node_only: false, ..options(targets) })
 }
 
 fn admin(api: &ControlPlane, targets: &str) -> Result<Tracer> {

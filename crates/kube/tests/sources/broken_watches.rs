@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 use viptrace_cluster_lab::{Netns, wait_for};
 
 use crate::tracer::{Tracer, options};
@@ -44,7 +44,8 @@ fn a_watch_that_ends_is_paced_and_one_that_expires_is_listed_again() -> Result<(
     });
     std::fs::write(&file, kubeconfig.to_string())?;
     let kubeconfig = Some(file.path().into());
-    let tracer = Tracer::without_rules(Options { kubeconfig, node_only: false, ..options("") })?;
+    let tracer =
+        Tracer::without_rules(ClusterOptions { kubeconfig, node_only: false, ..options("") })?;
 
     let listed = answer(&server, "limit=50", 200, &nodes("7", &["node1", "node2"]))?;
     tracer.until("both nodes", |seen| seen.directory.nodes().count() == 2)?;

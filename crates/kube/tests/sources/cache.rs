@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 
 use crate::tracer::{Tracer, options, shop};
 
@@ -57,7 +57,7 @@ fn only_live_and_newest_files_name_an_address() -> Result<()> {
 
     let cni_cache = Some(directory.path().into());
     let node_name = Some("node1".into());
-    let tracer = Tracer::start(Options { cni_cache, node_name, ..options("pod/web") })?;
+    let tracer = Tracer::start(ClusterOptions { cni_cache, node_name, ..options("pod/web") })?;
     assert_eq!(tracer.resolve()?, ["10.0.0.1"]);
     let names = [1, 2, 4, 5, 6, 7, 8].map(|host| {
         tracer.ask(&format!("10.0.0.{host}:80"));
@@ -73,7 +73,7 @@ fn only_live_and_newest_files_name_an_address() -> Result<()> {
 fn veths_are_told_unasked_as_they_come_and_go() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let tracer =
-        Tracer::start(Options { cni_cache: Some(directory.path().into()), ..options("") })?;
+        Tracer::start(ClusterOptions { cni_cache: Some(directory.path().into()), ..options("") })?;
     write(directory.path(), &[cached("web", "a", json!([{"name": "lo"}]), "10.0.0.1")])?;
     tracer.cluster.links_changed();
     tracer.until("the veth's pod", |seen| seen.directory.pod_behind("lo").is_some())?;

@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 use viptrace_cluster_lab::{ControlPlane, User};
 
 use crate::{
@@ -40,7 +40,7 @@ fn kubeconfig(api: &ControlPlane, cluster: &Value, user: &Value) -> Result<PathB
 }
 
 fn resolve(kubeconfig: PathBuf) -> Result<Vec<String>> {
-    let tracer = Tracer::without_rules(Options {
+    let tracer = Tracer::without_rules(ClusterOptions {
         kubeconfig: Some(kubeconfig),
         node_only: false,
         ..options("pod/web-a")

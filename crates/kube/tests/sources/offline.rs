@@ -1,7 +1,7 @@
 //! With no API server: services from the rules, and kubeconfigs that lead nowhere.
 
 use anyhow::Result;
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 use tracer_model::cluster::{Origin, Service, ServicePort, Unresolved};
 
 use crate::tracer::{TCP, Tracer, ip, options, shop};
@@ -56,7 +56,8 @@ fn a_broken_kubeconfig_is_one_notice_that_does_not_quote_it() -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, "users:\n- name: a\n  user: {token: hunter2, ]\n")?;
     let kubeconfig = Some(file.path().into());
-    let tracer = Tracer::start(Options { kubeconfig, node_only: false, ..options("svc/wbe") })?;
+    let tracer =
+        Tracer::start(ClusterOptions { kubeconfig, node_only: false, ..options("svc/wbe") })?;
     tracer.cluster.offer_services(vec![from_rules("web", "10.96.0.10", None)]);
     let nearest = vec!["svc/shop/web".into()];
     assert_eq!(tracer.resolve(), Err(Unresolved::Unknown { target: "svc/wbe".into(), nearest }));
@@ -81,7 +82,7 @@ fn without_a_kubeconfig_there_is_no_client_and_no_notice() -> Result<()> {
     }
     let client = tokio::runtime::Runtime::new()?.block_on(tracer_kube::client(None, None));
     assert!(matches!(client, Err(tracer_kube::ClientError::NotConfigured)));
-    let tracer = Tracer::start(Options { node_only: false, ..options("svc/web") })?;
+    let tracer = Tracer::start(ClusterOptions { node_only: false, ..options("svc/web") })?;
     tracer.cluster.offer_services(vec![from_rules("web", "10.96.0.10", None)]);
     tracer.resolve()?;
     tracer.until("all earlier updates", |seen| seen.directory.services().count() == 1)?;

@@ -1,7 +1,7 @@
 //! The node's pods, from the real CNI bridge plugin and the real containerd.
 
 use anyhow::Result;
-use tracer_kube::Options;
+use tracer_kube::ClusterOptions;
 use tracer_model::cluster::{Origin, Unresolved};
 use viptrace_cluster_lab::{CniBridge, Containerd, Netns};
 
@@ -14,7 +14,8 @@ fn a_result_left_behind_by_the_bridge_plugin_names_nothing() -> Result<()> {
     node.enter()?;
     let bridge = CniBridge::new(&node, &["10.244.1.0/24"])?;
     let pod = bridge.add_pod("shop", "web")?;
-    let tracer = Tracer::start(Options { cni_cache: Some(bridge.cache()), ..options("pod/web") })?;
+    let tracer =
+        Tracer::start(ClusterOptions { cni_cache: Some(bridge.cache()), ..options("pod/web") })?;
     assert_eq!(tracer.resolve()?, [pod.addresses[0].to_string()]);
     tracer.until("the veth", |seen| seen.directory.pod_behind(&pod.host_interface).is_some())?;
 
@@ -42,10 +43,13 @@ fn containerd_names_its_pods_through_cri_and_through_its_cache() -> Result<()> {
     let web = containerd.run_pod("shop", "web", false)?;
     containerd.run_pod("kube-system", "agent", true)?;
 
-    let cri = |targets| Options { cri_socket: Some(containerd.socket()), ..options(targets) };
+    let cri =
+        |targets| ClusterOptions { cri_socket: Some(containerd.socket()), ..options(targets) };
     let by_cri = Tracer::start(cri("pod/web"))?;
-    let by_cache =
-        Tracer::start(Options { cni_cache: Some(containerd.cni_cache()), ..options("pod/web") })?;
+    let by_cache = Tracer::start(ClusterOptions {
+        cni_cache: Some(containerd.cni_cache()),
+        ..options("pod/web")
+    })?;
     for (tracer, origin) in [(&by_cri, Origin::Cri), (&by_cache, Origin::Cni)] {
         assert_eq!(tracer.resolve()?, ["10.244.1.2", "fd00:1::2"]);
         tracer.until_named("fd00:1::2", Some("shop/web"))?;

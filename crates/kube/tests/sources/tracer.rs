@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::Result;
 use tokio::runtime::Runtime;
-use tracer_kube::{Cluster, Options, Update};
+use tracer_kube::{Cluster, ClusterOptions, Update};
 use tracer_model::cluster::{Directory, ObjectName, ResolvedTargets, Selector, Target, Unresolved};
 use viptrace_cluster_lab::wait_for;
 
@@ -41,8 +41,8 @@ pub(crate) struct Tracer {
 const ABSENT: &str = "/dev/null/absent";
 
 /// Options with every source turned away from the machine's own.
-pub(crate) fn options(targets: &str) -> Options {
-    Options {
+pub(crate) fn options(targets: &str) -> ClusterOptions {
+    ClusterOptions {
         targets: if targets.is_empty() {
             Vec::new()
         } else {
@@ -51,13 +51,13 @@ pub(crate) fn options(targets: &str) -> Options {
         node_only: true,
         cni_cache: Some(ABSENT.into()),
         cri_socket: Some(ABSENT.into()),
-        ..Options::default()
+        ..ClusterOptions::default()
     }
 }
 
 impl Tracer {
     /// Runs in the calling thread's network namespace.
-    pub(crate) fn start(options: Options) -> Result<Self> {
+    pub(crate) fn start(options: ClusterOptions) -> Result<Self> {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
         let seen = Arc::new(Mutex::new(Seen::default()));
@@ -77,7 +77,7 @@ impl Tracer {
     }
 
     /// As on a node that has no kube-proxy.
-    pub(crate) fn without_rules(options: Options) -> Result<Self> {
+    pub(crate) fn without_rules(options: ClusterOptions) -> Result<Self> {
         Self::start(options).inspect(|tracer| tracer.cluster.offer_services(Vec::new()))
     }
 

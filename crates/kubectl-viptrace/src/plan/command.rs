@@ -5,7 +5,7 @@ use tracer_model::{
     filter::{Filter, Lists},
 };
 
-use crate::{args::Args, pod::remote::MEANINGS};
+use crate::{args::Args, pod::remote::RESOLVED_TARGETS_FILE};
 
 /// `addresses` stand for the targets that are no names. `--count` and the output's form are not passed on: they
 /// apply to the merged trace.
@@ -20,7 +20,7 @@ pub(super) fn arguments(args: &Args, filter: &Filter, addresses: &[Target]) -> V
     }));
     if filter.has_names() {
         words.extend(trace.filter.namespace().map(|namespace| format!("--namespace={namespace}")));
-        words.push(format!("--meanings={MEANINGS}"));
+        words.push(format!("--meanings={RESOLVED_TARGETS_FILE}"));
     }
     words.extend(lists(&filter.only, "").into_iter().chain(lists(&filter.except, "!")));
     words.extend(filter.expression.iter().map(|it| format!("--filter={}", it.text)));

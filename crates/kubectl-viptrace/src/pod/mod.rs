@@ -18,7 +18,7 @@ use kube::{
 };
 pub(crate) use manifest::{is_tolerated, manifest};
 use progress::StartupPhase;
-use remote::Hold;
+use remote::PodKeepalive;
 
 use crate::{
     access::{ask, code},
@@ -35,7 +35,7 @@ pub(crate) async fn prepare(
     args: &PodArgs,
     binaries: &Binaries,
     report: impl Fn(&'static str),
-) -> Result<Hold> {
+) -> Result<PodKeepalive> {
     let mut step = "";
     let mut enter = |next| {
         if std::mem::replace(&mut step, next) != next {

@@ -35,7 +35,7 @@ take || exit 0
 { while take; do :; done; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
 /// The file in which `TRACE` keeps the resolved targets.
-pub(crate) const MEANINGS: &str = "meanings";
+pub(crate) const RESOLVED_TARGETS_FILE: &str = "meanings";
 const BUFFER: usize = 64 << 10;
 
 pub(crate) type Output = Box<dyn AsyncRead + Send + Unpin>;
@@ -89,13 +89,13 @@ pub(crate) async fn outcome(process: &mut AttachedProcess) -> Option<Result<(), 
 }
 
 /// Keeps a pod alive until it is dropped.
-pub(crate) struct Hold {
+pub(crate) struct PodKeepalive {
     /// As `uname -m` gives it.
     pub machine: String,
     _heartbeats: AbortOnDropHandle<()>,
 }
 
-pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
+pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<PodKeepalive> {
     let mut command = exec(api, pod, HOLD, &[]).await?;
     let machine = BufReader::new(&mut command.stdout).lines().next_line().await?;
     let machine =
@@ -106,7 +106,7 @@ pub(crate) async fn hold(api: &Api<Pod>, pod: &str) -> Result<Hold> {
             tokio::time::sleep(HEARTBEAT_TIMEOUT / 10).await;
         }
     });
-    Ok(Hold { machine, _heartbeats: AbortOnDropHandle::new(heartbeats) })
+    Ok(PodKeepalive { machine, _heartbeats: AbortOnDropHandle::new(heartbeats) })
 }
 
 pub(crate) async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Result<()> {

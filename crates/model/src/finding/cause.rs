@@ -16,7 +16,7 @@ use crate::{
         BpfDrop, BpfProgram, IpsecFault, Limiter, Listener, OvsDaemon, OvsState, OvsVerdict,
         PodSide, RouteKind, TrafficPolicy, TunnelDrop, VirtualService, WireGuardRoute,
     },
-    rule::{Explanation, Trail},
+    rule::{Explanation, RulePath},
 };
 
 /// What is wrong. Each variant holds only what the finding's witness, the packet that shows it, does not.
@@ -96,7 +96,7 @@ pub enum Cause {
     // Encrypted tunnels.
     WireGuard {
         link: NamedLink,
-        way: WireGuardRoute,
+        route: WireGuardRoute,
         fault: WireGuardFault,
     },
     Ipsec(IpsecFault),
@@ -127,13 +127,13 @@ pub enum Cause {
         wanted: Tuple,
         ports: (u16, u16),
         taken: Option<u32>,
-        snat: Option<Trail>,
+        snat: Option<RulePath>,
     },
     /// Another entry took the tuple that the packet's own entry wanted.
     InsertRace {
         wanted: Tuple,
         has_snat: bool,
-        snat: Option<Trail>,
+        snat: Option<RulePath>,
     },
     /// The entry went away while the flow was still using it.
     EntryExpired {
@@ -269,7 +269,7 @@ pub enum Cause {
     },
 
     // After the handshake.
-    ConnectionReset(Resetter),
+    ConnectionReset(ResetSender),
     RequestUnanswered {
         bytes: u32,
         window_closed: bool,
@@ -277,7 +277,7 @@ pub enum Cause {
     /// With no resetter, the packets after the pause were lost.
     IdleTimeout {
         pause: Duration,
-        resetter: Option<Resetter>,
+        resetter: Option<ResetSender>,
     },
     /// Of `sent` requests that left for `peer`, `lost` had to be retransmitted.
     PacketLoss {
@@ -307,7 +307,7 @@ pub enum Cause {
         pod: Option<PodPlacement>,
     },
     NotMasqueraded {
-        skipped: Option<Trail>,
+        skipped: Option<RulePath>,
         hint: Option<SilenceHint>,
     },
     /// Nothing comes back through a tunnel. There is no peer for one whose outer packets are not read.

@@ -10,7 +10,7 @@ use crate::{
     net::{Direction, Endpoint, Mac},
     packet::Headers,
     record::{BpfProgram, MappedService, OvsDaemon, VirtualService},
-    rule::{Explanation, Trail},
+    rule::{Explanation, RulePath},
 };
 
 /// Why NAT was not undone on a reply.
@@ -32,7 +32,7 @@ pub enum Bypass {
     Unknown { has_worked: bool },
     /// A bridge forwarded it without calling netfilter. With the sysctl that keeps the bridge from that, if one
     /// does.
-    Bridge { name: String, ovs: Option<Sysctl> },
+    Bridge { name: String, sysctl: Option<Sysctl> },
 }
 
 /// Why conntrack gave a packet no entry.
@@ -172,7 +172,7 @@ pub enum DropNote {
         mac: Mac,
         link: String,
     },
-    Settings(Vec<Sysctl>),
+    Sysctls(Vec<Sysctl>),
 }
 
 /// What is odd about a tunnel that gives no answer.
@@ -202,7 +202,7 @@ pub enum WireGuardFault {
 #[derive(Clone, Debug, PartialEq)]
 pub enum SilenceHint {
     /// SNAT gave it a source that the node does not have.
-    ForeignSource(Option<Trail>),
+    ForeignSource(Option<RulePath>),
     /// A call from outside was sent on to another node with no SNAT.
     DirectReturn,
     /// It is for a pod, and took the default route.
@@ -258,7 +258,7 @@ pub struct MissingPacket {
 
 /// Who reset a connection.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Resetter {
+pub enum ResetSender {
     /// The reset came out of the server's own pod.
     Pod(NamedLink),
     Node,

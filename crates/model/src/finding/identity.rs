@@ -16,7 +16,7 @@ use crate::{
     net::{Direction, Endpoint, IfIndex, Mac},
     packet::Rcode,
     record::{FlowAuthor, IpsecFault, OvsEnd, OvsVerdict},
-    rule::Trail,
+    rule::RulePath,
 };
 
 /// What a cause is about. Cases of one kind of cause with the same subject are one finding.
@@ -31,7 +31,7 @@ pub enum Subject {
     Network(Option<IpNet>),
     /// A service, a sysctl or a bridge.
     Name(String),
-    Rule(Box<Trail>),
+    Rule(Box<RulePath>),
     /// A bridge, a table, and the priority and match of a flow there.
     OpenFlow(String, u8, Option<(u16, String)>),
     /// The kernel's name for a drop, and the pod's interface if it was inside a pod.
@@ -114,7 +114,7 @@ impl Cause {
     }
 
     /// Whether it holds running totals, so that its latest case replaces the first in a finding.
-    pub fn is_tally(&self) -> bool {
+    pub fn has_running_totals(&self) -> bool {
         matches!(self, Self::PacketLoss { .. } | Self::SearchPath { .. })
     }
 
@@ -160,9 +160,9 @@ impl Cause {
                 Subject::Programs(names, drop.cilium.map(|it| it.reason), witness.backend.at)
             }
 
-            WireGuard { way, .. } => match way.peer.and_then(|peer| peer.endpoint) {
+            WireGuard { route, .. } => match route.peer.and_then(|peer| peer.endpoint) {
                 Some(endpoint) => Subject::Address(endpoint.ip()),
-                None => Subject::Link(Some(way.link)),
+                None => Subject::Link(Some(route.link)),
             },
             Ipsec(IpsecFault::NoState { policy, .. } | IpsecFault::Blocked(policy)) => {
                 Subject::Network(Some(policy.to))
@@ -206,7 +206,7 @@ impl Cause {
             Unroutable { route, .. } => Subject::Network(route.route.as_ref().map(|it| it.to)),
             // One rule is one cause, by whichever jumps a packet came to it.
             Rule(rule) => {
-                Subject::Rule(Box::new(Trail { jumps: Vec::new(), ..rule.trail.clone() }))
+                Subject::Rule(Box::new(RulePath { jumps: Vec::new(), ..rule.rule_path.clone() }))
             }
             UnreadRule | KernelDrop(_) => witness.drop_subject().unwrap_or(Subject::Node),
             NeverArrived { packet, guess } => {

@@ -6,20 +6,20 @@
 
 mod cause;
 mod change;
+mod claim;
 mod code;
 mod detail;
 mod identity;
-mod premise;
 mod witness;
 
 use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
 
 pub use cause::{Cause, CauseKind};
 pub use change::Change;
+pub use claim::NoAnswerClaim;
 pub use code::{Code, Severity};
 pub use detail::*;
 pub use identity::Subject;
-pub use premise::Premise;
 use serde::{Deserialize, Serialize};
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
 
@@ -77,7 +77,7 @@ pub struct Finding {
     /// Later packets have disproved what the finding said under this code. Set only in the one update that says
     /// so.
     pub withdraws: Option<Code>,
-    pub callee: Callee,
+    pub callee: DestinationRank,
     /// The file that a watch has saved its evidence in.
     pub capture: Option<PathBuf>,
 }
@@ -86,7 +86,7 @@ pub struct Finding {
 /// one never displaces a higher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Callee {
+pub enum DestinationRank {
     /// Nothing shows that anybody relies on it, as with the ports of a scan.
     Unknown,
     /// One client has called it again and again.
@@ -97,8 +97,8 @@ pub enum Callee {
 
 /// A flow that was answered, though a cause inferred from silence says that it could not be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Counterevidence {
-    pub premise: Premise,
+pub struct DisprovingFlow {
+    pub claim: NoAnswerClaim,
     pub flow: FlowId,
     /// It was answered before the failure, so it casts doubt and proves nothing.
     pub is_earlier: bool,
@@ -107,7 +107,7 @@ pub struct Counterevidence {
 /// A likely port scan: one source has failed to reach many destinations, none of which is known to be a
 /// service.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Probing {
+pub struct PortScan {
     pub source: IpAddr,
     /// Distinct pairs of address and port.
     pub destinations: u64,
@@ -121,9 +121,9 @@ pub enum Remark {
     WorkedUntil(Change),
     Pattern(Pattern),
     /// Why the finding does not name the cause that silence suggests.
-    Counterevidence(Counterevidence),
+    DisprovingFlow(DisprovingFlow),
     /// The finding stands for all the calls of a scan, and its cause is that of one.
-    Probing(Probing),
+    PortScan(PortScan),
     /// Too many findings are open, so this one counts every further case of its kind of cause.
     Overflow,
     /// What routed a packet that left, where that is anything but the plain default.
@@ -196,12 +196,12 @@ pub struct SlowBackend {
     pub took: Duration,
     pub others_took: Duration,
     /// Where most of the difference went, if that can be told.
-    pub spent_in: Option<Delayer>,
+    pub spent_in: Option<DelaySource>,
 }
 
 /// Where a slow backend's time went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Delayer {
+pub enum DelaySource {
     Node,
     Network,
     Application,

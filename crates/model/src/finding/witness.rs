@@ -7,7 +7,7 @@ use crate::{
     net::{Direction, Tuple},
     packet::{Dns, IcmpError, Transport, Tunnel},
     record::{BpfProgram, Dropped, Listener, Process},
-    rule::Trail,
+    rule::RulePath,
 };
 
 /// The packet that was dropped or, if none was, the one that went unanswered.
@@ -37,7 +37,7 @@ pub struct Witness {
     pub caller: Option<Process>,
     pub listener: Option<Listener>,
     /// The rule that translated its flow's destination.
-    pub dnat: Option<Box<Trail>>,
+    pub dnat: Option<Box<RulePath>>,
     /// The BPF programs that translated it, where no rule did.
     pub translators: Vec<BpfProgram>,
 }

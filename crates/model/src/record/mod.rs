@@ -112,21 +112,23 @@ pub struct MissingProbe {
     pub unused: bool,
     /// The one interface or node that it is missing on. The text above then holds that name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub site: Option<Site>,
+    pub site: Option<ProbeScope>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Site {
+pub enum ProbeScope {
     Link(String),
     Node(String),
 }
 
 impl MissingProbe {
-    pub fn at(site: Site, reason: String) -> Self {
+    pub fn at(site: ProbeScope, reason: String) -> Self {
         let (probe, hides) = match &site {
-            Site::Link(name) => (format!("tc on {name}"), format!("packets on {name}")),
-            Site::Node(name) => (format!("tracer on {name}"), format!("everything on {name}")),
+            ProbeScope::Link(name) => (format!("tc on {name}"), format!("packets on {name}")),
+            ProbeScope::Node(name) => {
+                (format!("tracer on {name}"), format!("everything on {name}"))
+            }
         };
         Self { probe, reason, hides, unused: false, site: Some(site) }
     }

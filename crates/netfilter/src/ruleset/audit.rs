@@ -1,6 +1,6 @@
 //! What can be said of the rules with no packet to explain.
 
-use tracer_model::rule::{Backend, Trail};
+use tracer_model::rule::{Backend, RulePath};
 
 use super::{HookedChain, Ruleset};
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 
 impl Ruleset {
     /// The policy that is sure to drop a forwarded packet, as no rule can accept it.
-    pub fn dropping_policy(&self, packet: &PacketInfo) -> Option<Trail> {
+    pub fn dropping_policy(&self, packet: &PacketInfo) -> Option<RulePath> {
         let mut mark = Partial::host(packet.mark);
         for hook in [NfHook::Prerouting, NfHook::Forward] {
             let view = PacketView::new(packet, Some(hook));
@@ -20,7 +20,7 @@ impl Ruleset {
                 match walk.passing_mark() {
                     Some(after) => mark = after,
                     None if walk.complete() && walk.outcomes.iter().any(|it| it.rule.is_none()) => {
-                        return hooked.trail(packet, &[], None);
+                        return hooked.rule_path(packet, &[], None);
                     }
                     None => return None,
                 }

@@ -8,8 +8,8 @@ mod fuzzing;
 mod nat;
 mod observed;
 mod redirect;
+mod rule_path;
 mod shadow;
-mod trail;
 
 use std::{collections::BTreeSet, sync::Arc};
 

@@ -69,7 +69,7 @@ impl Ruleset {
         if result.snat.is_none() && !delivered && new_src.is_none_or(|new| new.ip() == src.ip()) {
             result.snat_skipped = last.exemption.and_then(|(hooked, path)| {
                 let (rule, jumps) = path.split_last()?;
-                hooked.trail(&packet, jumps, Some(*rule))
+                hooked.rule_path(&packet, jumps, Some(*rule))
             });
         }
         result

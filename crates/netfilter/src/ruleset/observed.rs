@@ -8,7 +8,7 @@ use std::{
 use tracer_model::rule::{Action, Basis, Explanation, Family};
 
 use super::Ruleset;
-use super::trail::{trail, verdict_map};
+use super::rule_path::{rule_path, verdict_map};
 use crate::{
     PacketInfo,
     eval::{Evaluator, FiredRule, PacketView, Partial, Walk},
@@ -41,21 +41,22 @@ impl Ruleset {
         let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == *base_chain)?;
         let view = PacketView::new(packet, hook.hook);
         let evaluator = Evaluator { table, ipsets: &self.ipsets, view: &view };
-        let (trail, fits) = match rule.map(Handle) {
-            None => (trail(evaluator, base, &[], None)?, true),
+        let (rule_path, fits) = match rule.map(Handle) {
+            None => (rule_path(evaluator, base, &[], None)?, true),
             Some(handle) => {
                 let position = table.find(handle)?;
                 let path = reported_path(evaluator, base, jumps, position.chain)
                     .or_else(|| fitting_path(evaluator, base, jumps, position.chain))
                     .unwrap_or_else(|| any_path(evaluator, base, position.chain));
-                let trail =
-                    trail(evaluator, base, &path, Some(fired_rule(evaluator, position, None)))?;
-                let fits = evaluator.may_match(&table[position]) && trail.action != Action::Other;
-                (trail, fits)
+                let rule_path =
+                    rule_path(evaluator, base, &path, Some(fired_rule(evaluator, position, None)))?;
+                let fits =
+                    evaluator.may_match(&table[position]) && rule_path.action != Action::Other;
+                (rule_path, fits)
             }
         };
         let (basis, generation) = (Basis::Observed, self.generation);
-        let explanation = Explanation { basis, generation, trail, candidates: Vec::new() };
+        let explanation = Explanation { basis, generation, rule_path, candidates: Vec::new() };
         Some(TracedRule { explanation, fits })
     }
 }

@@ -44,7 +44,7 @@ impl Ruleset {
             rivals.extend(outcomes.into_iter().map(|outcome| (hooked, outcome)));
         }
         let (hooked, outcome) = rivals.into_iter().min_by_key(|(_, outcome)| outcome.doubts)?;
-        let trail = hooked.trail(packet, &outcome.jumps, outcome.rule)?;
-        Some(Shadowed { to: destination(&outcome)?, trail })
+        let rule_path = hooked.rule_path(packet, &outcome.jumps, outcome.rule)?;
+        Some(Shadowed { to: destination(&outcome)?, rule_path })
     }
 }

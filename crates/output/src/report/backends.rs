@@ -46,7 +46,7 @@ fn row(row: &BackendStats, facts: &Facts) -> BackendRow {
     BackendRow {
         service: NamedAddress::new(row.service, facts),
         backend: (row.backend != row.service).then(|| NamedAddress::new(row.backend, facts)),
-        path: clip(match row.way {
+        path: clip(match row.path {
             Some(BackendPath::OnThisNode) => "same node".to_owned(),
             Some(BackendPath::Tunnel { peer }) => format!("tunnel to {}", facts.named_node(peer)),
             Some(BackendPath::Uplink(link)) => {

@@ -120,14 +120,14 @@ fn of_step(step: &Step, traced: &TracedPacket, facts: &Facts) -> [Option<PathEle
 
 /// The end of a packet that was dropped.
 pub(super) fn of_drop(drop: &PacketDrop) -> PathElement {
-    let Some(trail) = drop.decision.rule.as_ref().map(|rule| &rule.trail) else {
+    let Some(rule_path) = drop.decision.rule.as_ref().map(|rule| &rule.rule_path) else {
         let title = if drop.dropped.in_pod { "dropped in the pod" } else { "dropped" };
         return PathElement::new(Icon::Drop, title, explain_drop(&drop.dropped));
     };
-    let title = if trail.action == Action::Reject { "rejected" } else { "dropped" };
-    let place = trail.place();
-    let detail = match (trail.rule.remark(), trail.policy) {
-        (None, false) if trail.no_endpoints.is_some() => {
+    let title = if rule_path.action == Action::Reject { "rejected" } else { "dropped" };
+    let place = rule_path.place();
+    let detail = match (rule_path.rule.remark(), rule_path.policy) {
+        (None, false) if rule_path.no_endpoints.is_some() => {
             format!("by {place}, for want of an endpoint")
         }
         (_, true) => format!("by the policy of {place}"),

@@ -195,7 +195,7 @@ fn path_hash(traced: &TracedPacket, facts: &Facts) -> u64 {
             }
             StepKind::Drop if !is_teardown_drop(traced) => {
                 let Some(drop) = hop.packet_drop() else { continue };
-                let rule = drop.decision.rule.as_ref().map(|rule| &rule.trail.rule.text);
+                let rule = drop.decision.rule.as_ref().map(|rule| &rule.rule_path.rule.text);
                 (&drop.dropped.reason, drop.dropped.in_pod, rule).hash(&mut hasher);
             }
             // These come with some of the packets on a path, and not with others.

@@ -19,7 +19,7 @@ impl PacketText<'_> {
     /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
     fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
         let start = usize::from(!self.verbose && kind != StepKind::Rule);
-        (rule.trail.jumps.len() > start).then_some(start)
+        (rule.rule_path.jumps.len() > start).then_some(start)
     }
 
     /// kube-proxy's chains end in a hash, of which the start is enough to find them by.
@@ -32,10 +32,10 @@ impl PacketText<'_> {
     }
 
     pub(super) fn name_rule(&self, rule: &Explanation, kind: StepKind, text: &mut String) {
-        let trail = &rule.trail;
-        text.extend([&trail.table, "/"]);
-        self.name_chain(&trail.rule.chain, text);
-        match (trail.rule.remark(), trail.policy) {
+        let rule_path = &rule.rule_path;
+        text.extend([&rule_path.table, "/"]);
+        self.name_chain(&rule_path.rule.chain, text);
+        match (rule_path.rule.remark(), rule_path.policy) {
             (_, true) => text.push_str(" policy"),
             (Some(comment), _) => text.extend([" \"", comment, "\""]),
             (None, _) => {}
@@ -52,15 +52,15 @@ impl PacketText<'_> {
         rule: &Explanation,
         kind: StepKind,
     ) -> fmt::Result {
-        let trail = &rule.trail;
+        let rule_path = &rule.rule_path;
         if self.verbose || kind == StepKind::Rule {
             lines.add(LinePrefix::Below, DIM, |text| {
-                write!(text, "{}: {}", trail.backend, trail.rule.text)
+                write!(text, "{}: {}", rule_path.backend, rule_path.rule.text)
             })?;
         }
         let Some(skip) = self.path_start(rule, kind) else { return Ok(()) };
         lines.add(LinePrefix::Below, DIM, |text| {
-            for (place, chain) in trail.chains().skip(skip).enumerate() {
+            for (place, chain) in rule_path.chains().skip(skip).enumerate() {
                 text.push_str(if place > 0 { " → " } else { "" });
                 self.name_chain(chain, text);
             }

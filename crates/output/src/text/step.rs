@@ -161,7 +161,7 @@ impl StepText<'_> {
             note(format_args!("to pod {pod}"))?;
         }
         let Some(bridge) = link.and_then(|link| facts.bridge_of(link)) else { return Ok(()) };
-        let how = match hop.switched {
+        let how = match hop.is_bridged {
             _ if packet.was_flooded() => "flooded by",
             true => "switched by",
             false => "routed to",

@@ -31,7 +31,7 @@ pub(super) fn write(
         totals += &format!(", {more}");
     }
     let prefix = if summary.is_running { "So far: " } else { "" };
-    match summary.tally {
+    match summary.watch_counters {
         Some(WatchCounters { packets, calls, passed_over }) => {
             let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
             page.line(prefix, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tracer_model::{
-    finding::Resetter,
+    finding::ResetSender,
     named::{NamedLink, NamedNode},
     record::Limiter,
 };
@@ -23,7 +23,7 @@ fn rate(bytes_per_second: u64) -> String {
 
 impl Draft<'_> {
     /// Says where a reset came from, and returns who sent it.
-    fn reset_origin(self, resetter: &Resetter) -> (Self, String) {
+    fn reset_origin(self, resetter: &ResetSender) -> (Self, String) {
         let (backend, source) = (self.witness.backend.to_string(), self.source());
         let came = if self.witness.in_link.is_some() {
             format!("came in by {source}")
@@ -31,13 +31,13 @@ impl Draft<'_> {
             "came".to_owned()
         };
         let (origin, who) = match resetter {
-            Resetter::Pod(pod) => (format!("came out of {pod}"), backend),
-            Resetter::Node => ("came from the node itself".to_owned(), backend),
-            Resetter::Server => (
+            ResetSender::Pod(pod) => (format!("came out of {pod}"), backend),
+            ResetSender::Node => ("came from the node itself".to_owned(), backend),
+            ResetSender::Server => (
                 format!("{came}, with the same time to live as the server's other packets"),
                 backend,
             ),
-            Resetter::Between { ttl, usual_ttl } => (
+            ResetSender::Between { ttl, usual_ttl } => (
                 format!("{came} with TTL {ttl}, where the server's own packets have {usual_ttl}"),
                 format!("something on the path to {backend}"),
             ),
@@ -45,12 +45,12 @@ impl Draft<'_> {
         (self.outcome_told().translation().packet(origin), who)
     }
 
-    pub(super) fn connection_reset(self, resetter: &Resetter) -> Self {
+    pub(super) fn connection_reset(self, resetter: &ResetSender) -> Self {
         let (draft, who) = self.reset_origin(resetter);
         draft.message(format!("{who} reset the connection with a request unanswered")).listener().fix(match resetter {
-            Resetter::Between { .. } => "look for a firewall, proxy or load balancer on the path that refuses this request",
-            Resetter::Pod(_) | Resetter::Node => "read the server's log: it may crash or restart, or expect another protocol, such as TLS",
-            Resetter::Server => "read the server's log, or that of a load balancer in front of it: it may crash, or expect another protocol, such as TLS",
+            ResetSender::Between { .. } => "look for a firewall, proxy or load balancer on the path that refuses this request",
+            ResetSender::Pod(_) | ResetSender::Node => "read the server's log: it may crash or restart, or expect another protocol, such as TLS",
+            ResetSender::Server => "read the server's log, or that of a load balancer in front of it: it may crash, or expect another protocol, such as TLS",
         })
     }
 
@@ -68,7 +68,7 @@ impl Draft<'_> {
             })
     }
 
-    pub(super) fn idle_timeout(self, pause: Duration, resetter: Option<&Resetter>) -> Self {
+    pub(super) fn idle_timeout(self, pause: Duration, resetter: Option<&ResetSender>) -> Self {
         let pause = duration(pause);
         let Some(resetter) = resetter else {
             let backend = &self.witness.backend;
@@ -79,7 +79,7 @@ impl Draft<'_> {
                 .fix(format!("{KEEP_ALIVE} of the NAT gateway, firewall or load balancer on the path"));
         };
         let (draft, who) = self.reset_origin(resetter);
-        let holder = if matches!(resetter, Resetter::Between { .. }) {
+        let holder = if matches!(resetter, ResetSender::Between { .. }) {
             "NAT gateway, firewall or load balancer on the path"
         } else {
             "server"

@@ -198,7 +198,7 @@ impl Draft<'_> {
             DropNote::NoForwardingEntry { mac, link } => draft
                 .node(format!("{link} has no FDB entry for {mac}, the tunnel end for {to}"))
                 .fix("restart the CNI's agent on this node, which writes those entries (bridge fdb)"),
-            DropNote::Settings(sysctls) => sysctls.iter().fold(draft, Draft::sysctl).fix(advice(dropped)),
+            DropNote::Sysctls(sysctls) => sysctls.iter().fold(draft, Draft::sysctl).fix(advice(dropped)),
         }
     }
 }

@@ -12,7 +12,7 @@ use tracer_model::{
     net::{Direction, Proto, Tuple},
     packet::Transport,
     record::Dropped,
-    rule::{Explanation, Trail},
+    rule::{Explanation, RulePath},
 };
 
 /// Where a piece of evidence comes from. Evidence is shown in this order.
@@ -182,17 +182,17 @@ impl<'a> Draft<'a> {
         self.with(EvidenceLabel::Rule, text.into())
     }
 
-    pub(crate) fn rule_of(self, trail: &Option<Trail>) -> Self {
-        self.rule(trail.as_ref().map(rule_line))
+    pub(crate) fn rule_of(self, rule_path: &Option<RulePath>) -> Self {
+        self.rule(rule_path.as_ref().map(rule_line))
     }
 
     /// Adds the rule, the jumps to it, and the others that it could have been.
     pub(crate) fn cite(self, rule: &Explanation) -> Self {
-        let chains: Vec<_> = rule.trail.chains().collect();
-        let jumps =
-            (!rule.trail.jumps.is_empty()).then(|| format!("reached by {}", chains.join(" → ")));
+        let chains: Vec<_> = rule.rule_path.chains().collect();
+        let jumps = (!rule.rule_path.jumps.is_empty())
+            .then(|| format!("reached by {}", chains.join(" → ")));
         let others = rule.candidates.iter().take(3).map(|it| format!("or else {}", rule_line(it)));
-        others.fold(self.rule(rule_line(&rule.trail)).rule(jumps), Self::also)
+        others.fold(self.rule(rule_line(&rule.rule_path)).rule(jumps), Self::also)
     }
 
     /// The interface that the witness came in by.
@@ -269,8 +269,8 @@ pub(super) fn tunnel_traffic(outer: Tuple) -> String {
     }
 }
 
-pub(super) fn rule_line(trail: &Trail) -> String {
-    format!("{}, table {}: {}", trail.backend, trail.table, trail.rule.text)
+pub(super) fn rule_line(rule_path: &RulePath) -> String {
+    format!("{}, table {}: {}", rule_path.backend, rule_path.table, rule_path.rule.text)
 }
 
 /// The first few items, and how many more there are.

@@ -120,7 +120,7 @@ impl Draft<'_> {
         let allow = format!("allow {traffic} between the nodes in this node's firewall");
         match &dropped.rule {
             Some(rule) => {
-                let (backend, place) = (rule.trail.backend, rule.trail.place());
+                let (backend, place) = (rule.rule_path.backend, rule.rule_path.place());
                 draft
                     .message(format!("a rule in {backend} {place} drops {packets}"))
                     .cite(rule)

@@ -86,7 +86,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         BpfDrop { link, drop } => draft.bpf_drop(link, drop),
         CallDenied { programs, error } => draft.call_denied(programs, *error),
 
-        WireGuard { link, way, fault } => draft.wireguard(link, way, *fault),
+        WireGuard { link, route, fault } => draft.wireguard(link, route, *fault),
         Ipsec(fault) => draft.ipsec(fault),
         TunnelPacketDropped { kind, drop } => draft.tunnel_packet_dropped(*kind, drop),
 

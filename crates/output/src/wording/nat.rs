@@ -57,7 +57,7 @@ impl Draft<'_> {
             Bypass::OtherEntry => draft
                 .seen(format!("it passed the node under another conntrack entry; {ignored}"))
                 .fix("look for a rule that puts the two directions in different conntrack zones"),
-            Bypass::Bridge { name, ovs: sysctl } => {
+            Bypass::Bridge { name, sysctl } => {
                 let draft = draft
                     .seen(format!("{name} switched it between two ports without conntrack; {ignored}"));
                 match sysctl {

@@ -2,7 +2,7 @@
 
 use tracer_analysis::{BackendStats, Summary};
 use tracer_model::finding::{
-    BackendPlace, Counterevidence, Delayer, Pattern, Premise, Probing, SlowBackend,
+    BackendPlace, DelaySource, DisprovingFlow, NoAnswerClaim, Pattern, PortScan, SlowBackend,
 };
 
 use super::draft::{Wording, duration, list};
@@ -30,17 +30,17 @@ pub(super) fn pattern(Pattern { service, failing, answering, place }: &Pattern) 
     format!("{sentence}; every failing one is {place}, and no answering one is")
 }
 
-pub(super) fn counterevidence(
-    Counterevidence { premise, is_earlier, .. }: Counterevidence,
-) -> String {
-    let requests = match premise {
-        Premise::Tunnel(peer) => format!("other requests through the tunnel to {}", peer.address),
-        Premise::TunnelDevice(_) => "other requests through that tunnel".to_owned(),
-        Premise::Unmasqueraded(_) => {
+pub(super) fn counterevidence(DisprovingFlow { claim, is_earlier, .. }: DisprovingFlow) -> String {
+    let requests = match claim {
+        NoAnswerClaim::Tunnel(peer) => {
+            format!("other requests through the tunnel to {}", peer.address)
+        }
+        NoAnswerClaim::TunnelDevice(_) => "other requests through that tunnel".to_owned(),
+        NoAnswerClaim::Unmasqueraded(_) => {
             "other calls that left the cluster with a pod's address".to_owned()
         }
-        Premise::Route { to, .. } => format!("other calls to {to} by the same route"),
-        Premise::Length { to, length } => format!("other packets of {length} bytes to {to}"),
+        NoAnswerClaim::Route { to, .. } => format!("other calls to {to} by the same route"),
+        NoAnswerClaim::Length { to, length } => format!("other packets of {length} bytes to {to}"),
     };
     match is_earlier {
         true => format!("{requests} were answered before, and none has been seen to fail"),
@@ -49,7 +49,10 @@ pub(super) fn counterevidence(
 }
 
 /// Makes the words about one failed call those about all of a source's.
-pub(super) fn probing(wording: &mut Wording, Probing { source, destinations, addresses }: Probing) {
+pub(super) fn probing(
+    wording: &mut Wording,
+    PortScan { source, destinations, addresses }: PortScan,
+) {
     let reach = match addresses {
         1 => format!("{destinations} ports of one address"),
         _ if addresses == destinations => format!("{addresses} addresses"),
@@ -67,9 +70,13 @@ pub(super) fn probing(wording: &mut Wording, Probing { source, destinations, add
 
 fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBackend) -> String {
     let place = match spent_in {
-        Some(Delayer::Node) => "the time goes on this node, in a queue or on the path to the pod",
-        Some(Delayer::Network) => "the time goes in the network, since its handshakes are as slow",
-        Some(Delayer::Application) => {
+        Some(DelaySource::Node) => {
+            "the time goes on this node, in a queue or on the path to the pod"
+        }
+        Some(DelaySource::Network) => {
+            "the time goes in the network, since its handshakes are as slow"
+        }
+        Some(DelaySource::Application) => {
             "the time goes in the application, since packets reach it promptly"
         }
         None => "whether the network or the application takes the time cannot be told from here",

@@ -49,9 +49,9 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
                 answer.kind, answer.name
             )),
             Remark::Pattern(found) => wording.add(Also, pattern(found)),
-            Remark::Counterevidence(it) => wording.add(Also, patterns::counterevidence(*it)),
+            Remark::DisprovingFlow(it) => wording.add(Also, patterns::counterevidence(*it)),
             Remark::Overflow => wording.add(Also, patterns::OVERFLOW.to_owned()),
-            Remark::Probing(probing) => patterns::probing(wording, *probing),
+            Remark::PortScan(probing) => patterns::probing(wording, *probing),
             Remark::ReceiverNotTraced { node } => {
                 let text = format!("the node that it was sent to, {node}, was not being traced then");
                 wording.add(Also, text);
@@ -89,20 +89,20 @@ fn add_route(wording: &mut Wording, choice: &RouteChoice) {
     wording.evidence.extend(lines.into_iter().map(|line| (Node, line)));
 }
 
-fn add_shadowed(wording: &mut Wording, Shadowed { trail, to }: &Shadowed, finding: &Finding) {
+fn add_shadowed(wording: &mut Wording, Shadowed { rule_path, to }: &Shadowed, finding: &Finding) {
     let Some(first) = finding.witness.as_ref().and_then(|witness| witness.dnat.as_deref()) else {
         return;
     };
     wording.add(Rule, format!("in force, and perhaps left over: {}", rule_line(first)));
-    wording.add(Rule, format!("shadowed by it, and leading to {to}: {}", rule_line(trail)));
-    wording.fix = match first.backend == trail.backend {
+    wording.add(Rule, format!("shadowed by it, and leading to {to}: {}", rule_line(rule_path)));
+    wording.fix = match first.backend == rule_path.backend {
         true => format!(
             "if {to} is the live backend, delete the leftover rule in {} and the jump to it",
             first.place()
         ),
         false => format!(
             "if {to} is the live backend, delete the leftover rules in {}, which the tools for {} do not list",
-            first.backend, trail.backend
+            first.backend, rule_path.backend
         ),
     };
 }

@@ -43,7 +43,7 @@ impl Draft<'_> {
         let ready: Vec<_> = endpoints.iter().filter(|it| it.ready).collect();
         let rule_says_local = matches!(
             shown_by,
-            EmptyService::Rule(rule) if rule.trail.no_endpoints.as_ref().is_some_and(|it| it.local_only)
+            EmptyService::Rule(rule) if rule.rule_path.no_endpoints.as_ref().is_some_and(|it| it.local_only)
         );
         if local_policy.is_some() || rule_says_local {
             return draft.no_local_endpoints(service, local_policy, &ready);
@@ -118,7 +118,7 @@ impl Draft<'_> {
             .packet("was stopped before IPVS saw it")
             .node(format!("the IPVS service {} has the real servers {servers}", live.address))
             .cite(rule)
-            .fix(format!("delete that rule from {}; kube-proxy leaves its iptables rules behind when it is switched to IPVS", rule.trail.place()))
+            .fix(format!("delete that rule from {}; kube-proxy leaves its iptables rules behind when it is switched to IPVS", rule.rule_path.place()))
     }
 
     pub(super) fn pod_not_programmed(self, link: Option<&NamedLink>, rule: &Explanation) -> Self {
@@ -183,10 +183,11 @@ impl Draft<'_> {
 
     pub(super) fn rule_drop(self, rule: &Explanation) -> Self {
         let (draft, what) = self.filtered();
-        let (trail, witness, wire) = (&rule.trail, draft.witness, draft.witness.wire());
-        let verb = if trail.action == Action::Reject { "rejected" } else { "dropped" };
-        let comment = trail.rule.remark().map_or(String::new(), |text| format!(" (\"{text}\")"));
-        let subject = if trail.policy { "the policy of" } else { "a rule in" };
+        let (rule_path, witness, wire) = (&rule.rule_path, draft.witness, draft.witness.wire());
+        let verb = if rule_path.action == Action::Reject { "rejected" } else { "dropped" };
+        let comment =
+            rule_path.rule.remark().map_or(String::new(), |text| format!(" (\"{text}\")"));
+        let subject = if rule_path.policy { "the policy of" } else { "a rule in" };
         let traffic = match (witness.direction, witness.tunnel) {
             // A reply's port is another for each connection.
             (Direction::Reply, None) => {
@@ -199,17 +200,17 @@ impl Draft<'_> {
         };
         let both_filter = "iptables-legacy and nftables both filter: either can drop what the other accepts, \
                            and each tool lists only its own rules";
-        let place = format!("{subject} {} {}{comment}", trail.backend, trail.place());
+        let place = format!("{subject} {} {}{comment}", rule_path.backend, rule_path.place());
         let pod = draft
             .dropped()
             .filter(|(dropped, _)| dropped.in_pod)
             .map(|(_, link)| link_or_node(link));
-        let (message, fix) = match (&trail.purpose, pod) {
+        let (message, fix) = match (&rule_path.purpose, pod) {
             (_, Some(pod)) => (
                 format!("inside the pod behind {pod}, {place} {verb} the {what}"),
                 format!("allow {traffic} in the pod's own rules; a sidecar, an init container or the application writes them"),
             ),
-            _ if trail.action == Action::Queue => (
+            _ if rule_path.action == Action::Queue => (
                 format!("{place} handed the {what} to a program's queue, and it was dropped there"),
                 "find the program by the rule's queue number in /proc/net/netfilter/nfnetlink_queue: it is often a NetworkPolicy \
                  agent that denies this traffic, or one that is not running"
@@ -223,16 +224,16 @@ impl Draft<'_> {
                 format!("none of the network policies {} allows the {what}, so it was {verb}", list(names)),
                 format!("allow {traffic} in one of those policies"),
             ),
-            _ if trail.policy => (
+            _ if rule_path.policy => (
                 format!("{place} {verb} the {what}"),
-                format!("add a rule to {} that accepts {traffic}, or set its policy to accept", trail.rule.chain),
+                format!("add a rule to {} that accepts {traffic}, or set its policy to accept", rule_path.rule.chain),
             ),
             _ => (format!("{place} {verb} the {what}"), format!("allow {traffic} in the NetworkPolicy or firewall that wrote this rule")),
         };
         draft
             .message(message)
             .cite(rule)
-            .add_if(trail.backend == Backend::IptablesLegacy, Also, both_filter)
+            .add_if(rule_path.backend == Backend::IptablesLegacy, Also, both_filter)
             .fix(fix)
     }
 

@@ -55,7 +55,7 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         resolved: None,
         same_as: None,
         withdraws: None,
-        callee: tracer_model::finding::Callee::Service,
+        callee: tracer_model::finding::DestinationRank::Service,
         capture: None,
     }
 }
@@ -103,7 +103,7 @@ fn only_a_delay_says_that_an_answer_came() {
 
 #[test]
 fn a_drop_without_a_reason_or_a_function_advises_no_flag() {
-    let cause = Cause::KernelDrop(DropNote::Settings(Vec::new()));
+    let cause = Cause::KernelDrop(DropNote::Sysctls(Vec::new()));
     let wording = describe(&drop_with(cause, Dropped::default(), Outcome::Undelivered));
     assert!(!wording.fix.is_empty() && !wording.fix.contains("-v"), "{}", wording.fix);
 }

@@ -23,7 +23,7 @@ use ratatui::{
         terminal::{self, EnterAlternateScreen, LeaveAlternateScreen},
     },
 };
-use tracer_capture::{History, Wanted};
+use tracer_capture::{ExcerptFilter, History};
 use tracer_output::top::{Board, Screen, TopAction, TopKey};
 
 use crate::{console, lock};
@@ -123,7 +123,7 @@ pub(super) fn run(shared: &TopState) -> io::Result<()> {
             Some(TopAction::Quit) => break,
             Some(TopAction::Save(selected)) => {
                 let tuples = screen.shown(&lock(&shared.board)).tuples(selected).collect();
-                match save(&shared.history, &Wanted { tuples, ..Wanted::default() }) {
+                match save(&shared.history, &ExcerptFilter { tuples, ..ExcerptFilter::default() }) {
                     Ok(Some(path)) => console::tell(&format!("Saved {}.", path.display())),
                     Ok(None) => {
                         screen.tell("Its packets are no longer kept; pick a newer flow.".to_owned())
@@ -172,7 +172,7 @@ fn key_of(pressed: KeyEvent) -> Option<TopKey> {
 }
 
 /// Writes a new file in the current folder. `None` if nothing of what is wanted is kept.
-fn save(history: &Mutex<History>, wanted: &Wanted) -> io::Result<Option<PathBuf>> {
+fn save(history: &Mutex<History>, wanted: &ExcerptFilter) -> io::Result<Option<PathBuf>> {
     let Some(capture) = lock(history).excerpt(wanted)? else { return Ok(None) };
     let mut names = (1..).map(|number| PathBuf::from(format!("viptrace-{number}.pcapng")));
     let path = names.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();

@@ -15,12 +15,12 @@ use std::{
     time::Duration,
 };
 
-use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
-use tracer_capture::{History, Reader, TraceId, Wanted};
+use tracer_analysis::{Driver, DriverOptions, NodeId, OneNode, Output, Summary, TracedPacket};
+use tracer_capture::{ExcerptFilter, History, Reader, TraceId};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::Facts,
-    finding::{Callee, Code, Finding, FindingId, FlowId, Remark},
+    finding::{Code, DestinationRank, Finding, FindingId, FlowId, Remark},
     net::Tuple,
     record::{Fact, Record},
     time::{ClockOffset, Time},
@@ -197,7 +197,8 @@ impl CaptureSaver {
     }
 
     fn save(&mut self, finding: &Finding) {
-        let reserved = if finding.callee == Callee::Service { 0 } else { RESERVED_FOR_SERVICES };
+        let reserved =
+            if finding.callee == DestinationRank::Service { 0 } else { RESERVED_FOR_SERVICES };
         if self.captures_left <= reserved {
             return;
         }
@@ -245,18 +246,22 @@ impl CaptureSaver {
             finding.flows.iter().filter_map(|flow| self.tuples.peek(flow)).take(SAVED_FLOWS);
         // An answered flow may have disproved a cause. Without that flow, the replay would name that cause again.
         let answered = finding.remarks.iter().filter_map(|remark| match remark {
-            Remark::Counterevidence(against) => self.tuples.peek(&against.flow),
+            Remark::DisprovingFlow(against) => self.tuples.peek(&against.flow),
             _ => None,
         });
         let flows = flows.chain(answered);
         let since = Some(finding.first_seen).filter(|_| finding.witness.is_none());
-        let own = Wanted { tuples: flows.flatten().copied().collect(), since, ..Wanted::default() };
+        let own = ExcerptFilter {
+            tuples: flows.flatten().copied().collect(),
+            since,
+            ..ExcerptFilter::default()
+        };
         let servers = finding
             .witness
             .iter()
             .flat_map(|it| [it.service.at.address, it.backend.at.address])
             .collect();
-        let wider = Wanted { servers, ..own.clone() };
+        let wider = ExcerptFilter { servers, ..own.clone() };
         let Some(saved) = self.saved.get_mut(&finding.id) else { return Ok(false) };
         let mut fallback = None;
         for wanted in [own, wider] {
@@ -330,7 +335,7 @@ fn replay_finds(capture: &[u8], code: Code) -> io::Result<bool> {
         }
     }
 
-    let (mut driver, mut search) = (Driver::new(Options::default()), Search(code, false));
+    let (mut driver, mut search) = (Driver::new(DriverOptions::default()), Search(code, false));
     for record in Reader::new(Box::new(Cursor::new(capture.to_vec()))) {
         driver.record(
             NodeId::default(),

@@ -3,18 +3,18 @@
 //! A warning about a request that may still be answered gets no Event, since an Event cannot be taken back. An open
 //! finding is published again before the API server expires its Event, by default after an hour (`--event-ttl`).
 //!
-//! [`Events`] has one rate limit and one FIFO queue for all Events. So findings that are not about a service first pass
-//! a token bucket here, one for each [`Callee`], which leaves most of that rate to the services.
+//! [`EventRecorder`] has one rate limit and one FIFO queue for all Events. So findings that are not about a service first pass
+//! a token bucket here, one for each [`DestinationRank`], which leaves most of that rate to the services.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     time::Duration,
 };
 
-use tracer_kube::{About, Event, Events};
+use tracer_kube::{Event, EventRecorder, InvolvedObject};
 use tracer_model::{
     facts::Facts,
-    finding::{Callee, Cause, Code, Finding, FindingId, Outcome, Severity},
+    finding::{Cause, Code, DestinationRank, Finding, FindingId, Outcome, Severity},
     net::{Direction, Endpoint},
     text::printable,
     time::{ClockOffset, Time},
@@ -35,7 +35,7 @@ const FREE_CHANGES: u32 = 4;
 const CHANGE_INTERVAL: Duration = Duration::from_secs(60);
 
 struct PublishedEvent {
-    about: About,
+    about: InvolvedObject,
     /// The code, the severity and the address that was called. A change of any is a new Event. `None` once withdrawn.
     content: Option<(Code, Severity, Option<Endpoint>)>,
     time: Time,
@@ -44,12 +44,12 @@ struct PublishedEvent {
 }
 
 pub struct EventPublisher {
-    events: Events,
+    events: EventRecorder,
     published: BTreeMap<FindingId, PublishedEvent>,
     /// `NodeChanged` findings are announced but never open, so they are kept here for the next round.
     changes: Vec<Finding>,
     /// Each token bucket, as the time at which it will be full again.
-    spent_until: HashMap<Callee, Time>,
+    spent_until: HashMap<DestinationRank, Time>,
     /// The open findings that wait for a token.
     waiting: BTreeSet<FindingId>,
     /// How many findings ended while they waited.
@@ -58,7 +58,7 @@ pub struct EventPublisher {
 }
 
 impl EventPublisher {
-    pub fn new(events: Events) -> Self {
+    pub fn new(events: EventRecorder) -> Self {
         let (published, changes, spent_until, waiting) = Default::default();
         Self {
             events,
@@ -134,8 +134,8 @@ impl EventPublisher {
         self.never_published += self.waiting.extract_if(.., |id| !is_open(id)).count() as u64;
     }
 
-    fn take_token(&mut self, callee: Callee) -> bool {
-        if callee == Callee::Service {
+    fn take_token(&mut self, callee: DestinationRank) -> bool {
+        if callee == DestinationRank::Service {
             return true;
         }
         let spent_until = self.spent_until.entry(callee).or_default();
@@ -155,26 +155,29 @@ impl EventPublisher {
     }
 }
 
-fn closing_event(about: About, reason: &str, message: String, time: Time) -> Event {
+fn closing_event(about: InvolvedObject, reason: &str, message: String, time: Time) -> Event {
     let reason = reason.to_owned();
     Event { about, is_warning: false, reason, message, count: 1, first_seen: time, last_seen: time }
 }
 
 /// The service that was called, or else the pod that was, or else the pod that called.
-fn about(finding: &Finding, facts: &Facts) -> About {
-    let Some(witness) = &finding.witness else { return About::Node };
+fn about(finding: &Finding, facts: &Facts) -> InvolvedObject {
+    let Some(witness) = &finding.witness else { return InvolvedObject::Node };
     if let Some(service) = facts.service_at(witness.service.at) {
-        return About::Service(service.name.clone());
+        return InvolvedObject::Service(service.name.clone());
     }
     let caller = match witness.direction {
         Direction::Original => witness.in_link.as_ref(),
         Direction::Reply => witness.out_link.as_ref(),
     };
     let called = facts.cluster.pod_name_at(witness.backend.at.address);
-    called.or(caller.and_then(|link| link.pod.as_ref())).cloned().map_or(About::Node, About::Pod)
+    called
+        .or(caller.and_then(|link| link.pod.as_ref()))
+        .cloned()
+        .map_or(InvolvedObject::Node, InvolvedObject::Pod)
 }
 
-fn warning_event(finding: &Finding, about: About) -> Event {
+fn warning_event(finding: &Finding, about: InvolvedObject) -> Event {
     let (message, fix) = tracer_output::message_and_fix(finding);
     let code = finding.cause.code().to_string();
     Event {

@@ -4,7 +4,7 @@
 //! watch gives are counted, and only those are ever deleted. The path is checked before each write, since the
 //! directory that is locked may have been deleted or replaced.
 //!
-//! Captures are evicted by their [`Callee`] first and their age second, so that a port scan cannot push out the
+//! Captures are evicted by their [`DestinationRank`] first and their age second, so that a port scan cannot push out the
 //! captures of a service's failures.
 
 use std::{
@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use tracer_model::finding::Callee;
+use tracer_model::finding::DestinationRank;
 
 use super::lock::{is_at, lock};
 use crate::index::{FindingState, INDEX, IndexEntry, default_callee, is_capture_name, read_index};
@@ -28,7 +28,7 @@ const MAX_FILES: usize = 1000;
 #[derive(Clone, Copy)]
 struct StoredCapture {
     size: u64,
-    callee: Callee,
+    callee: DestinationRank,
     /// The order in which this run saved it, from 1, or 0 if an earlier run did. Names hold the wall-clock time, so
     /// they are out of order once the clock steps back.
     sequence: u64,
@@ -126,7 +126,12 @@ impl Folder {
     }
 
     /// Adds a capture, or replaces the one of the same name. False if the captures that it may not evict leave no room.
-    pub(super) fn save(&mut self, name: &str, capture: &[u8], callee: Callee) -> io::Result<bool> {
+    pub(super) fn save(
+        &mut self,
+        name: &str,
+        capture: &[u8],
+        callee: DestinationRank,
+    ) -> io::Result<bool> {
         let size = capture.len() as u64;
         if size > self.max_size / 2 {
             let advice =
@@ -183,7 +188,7 @@ impl Folder {
         if !self.is_index_stale {
             return Ok(());
         }
-        self.make_room(INDEX, self.index()?.len() as u64, Callee::Service)?;
+        self.make_room(INDEX, self.index()?.len() as u64, DestinationRank::Service)?;
         let index = self.index()?;
         self.replace(INDEX, &index)?;
         (self.index_size, self.is_index_stale) = (Some(index.len() as u64), false);
@@ -201,7 +206,7 @@ impl Folder {
 
     /// Evicts captures until `size` more bytes fit. A capture that is being replaced may evict itself, but then no
     /// more: the rest would have outlasted it.
-    fn make_room(&mut self, name: &str, size: u64, callee: Callee) -> io::Result<bool> {
+    fn make_room(&mut self, name: &str, size: u64, callee: DestinationRank) -> io::Result<bool> {
         let mut has_evicted_itself = false;
         while self.size() + size > self.max_size || self.captures.len() > MAX_FILES {
             let Some(next) = self.next_to_evict(callee).filter(|_| !has_evicted_itself) else {
@@ -215,8 +220,9 @@ impl Folder {
 
     /// The oldest capture of the lowest callee. Captures of a higher callee than `incoming` are evicted only while they
     /// hold over three quarters of the folder, so that months of them do not keep all others out.
-    fn next_to_evict(&self, incoming: Callee) -> Option<String> {
-        for callee in [Callee::Unknown, Callee::Retried, Callee::Service] {
+    fn next_to_evict(&self, incoming: DestinationRank) -> Option<String> {
+        for callee in [DestinationRank::Unknown, DestinationRank::Retried, DestinationRank::Service]
+        {
             let higher = || self.captures.values().filter(|it| it.callee > callee);
             let is_crowded_out = higher().map(|it| it.size).sum::<u64>() > self.max_size / 4 * 3
                 || higher().count() > MAX_FILES / 4 * 3;
@@ -255,7 +261,7 @@ mod tests {
         capture_name(jiff::Timestamp::from_second(id as i64).unwrap(), id)
     }
 
-    fn save(folder: &mut Folder, id: u64, size: usize, callee: Callee) -> bool {
+    fn save(folder: &mut Folder, id: u64, size: usize, callee: DestinationRank) -> bool {
         folder.save(&name(id), &vec![0; size], callee).unwrap()
     }
 
@@ -273,8 +279,9 @@ mod tests {
         fs::write(scratch.path().join("finding-of-mine.pcapng"), [0; 5000]).unwrap();
         for ids in [1..=2, 3..=5] {
             let mut folder = Folder::open(scratch.path(), 1000).unwrap();
-            ids.into_iter().for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
-            assert!(folder.save(&name(9), &[0; 501], Callee::Service).is_err());
+            ids.into_iter()
+                .for_each(|id| assert!(save(&mut folder, id, 300, DestinationRank::Service)));
+            assert!(folder.save(&name(9), &[0; 501], DestinationRank::Service).is_err());
         }
         assert_eq!(
             names(scratch.path()),
@@ -288,7 +295,7 @@ mod tests {
         let mut folder = Folder::open(scratch.path(), 1000).unwrap();
         [8, 9, 1, 2, 3]
             .into_iter()
-            .for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
+            .for_each(|id| assert!(save(&mut folder, id, 300, DestinationRank::Service)));
         assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(3)]);
     }
 
@@ -297,9 +304,9 @@ mod tests {
         for (size, is_saved) in [(300, true), (450, false)] {
             let scratch = tempfile::tempdir().unwrap();
             let mut folder = Folder::open(scratch.path(), 1000).unwrap();
-            (1..=3).for_each(|id| assert!(save(&mut folder, id, 300, Callee::Service)));
-            assert_eq!(save(&mut folder, 1, size, Callee::Service), is_saved);
-            assert!(save(&mut folder, 4, 300, Callee::Service));
+            (1..=3).for_each(|id| assert!(save(&mut folder, id, 300, DestinationRank::Service)));
+            assert_eq!(save(&mut folder, 1, size, DestinationRank::Service), is_saved);
+            assert!(save(&mut folder, 4, 300, DestinationRank::Service));
             assert_eq!(names(scratch.path()), [INDEX, &name(2), &name(3), &name(4)]);
         }
     }
@@ -308,14 +315,14 @@ mod tests {
     fn a_flood_pushes_out_only_its_own_captures() {
         let scratch = tempfile::tempdir().unwrap();
         let mut folder = Folder::open(scratch.path(), 1000).unwrap();
-        assert!(save(&mut folder, 1, 400, Callee::Service));
-        assert!(save(&mut folder, 2, 200, Callee::Retried));
-        (3..=20).for_each(|id| assert!(save(&mut folder, id, 200, Callee::Unknown)));
+        assert!(save(&mut folder, 1, 400, DestinationRank::Service));
+        assert!(save(&mut folder, 2, 200, DestinationRank::Retried));
+        (3..=20).for_each(|id| assert!(save(&mut folder, id, 200, DestinationRank::Unknown)));
         assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(19), &name(20)]);
-        assert!(save(&mut folder, 21, 300, Callee::Service));
+        assert!(save(&mut folder, 21, 300, DestinationRank::Service));
         assert_eq!(names(scratch.path()), [INDEX, &name(1), &name(2), &name(21)]);
         // The services' captures keep three quarters of the folder.
-        assert!(!save(&mut folder, 22, 400, Callee::Unknown));
+        assert!(!save(&mut folder, 22, 400, DestinationRank::Unknown));
         assert!(folder.path_of(&name(1)).is_some());
     }
 
@@ -323,8 +330,8 @@ mod tests {
     fn a_folder_full_of_services_still_takes_other_captures() {
         let scratch = tempfile::tempdir().unwrap();
         let mut folder = Folder::open(scratch.path(), 1000).unwrap();
-        (1..=5).for_each(|id| assert!(save(&mut folder, id, 200, Callee::Service)));
-        assert!(save(&mut folder, 6, 200, Callee::Unknown));
+        (1..=5).for_each(|id| assert!(save(&mut folder, id, 200, DestinationRank::Service)));
+        assert!(save(&mut folder, 6, 200, DestinationRank::Unknown));
         assert_eq!(names(scratch.path())[1], name(2));
     }
 
@@ -340,9 +347,9 @@ mod tests {
             let scratch = tempfile::tempdir().unwrap();
             let path = scratch.path().join("parent/kept");
             let mut folder = Folder::open(&path, 1000).unwrap();
-            assert!(save(&mut folder, 1, 300, Callee::Service) && !folder.take_restored());
+            assert!(save(&mut folder, 1, 300, DestinationRank::Service) && !folder.take_restored());
             remove(&path).unwrap();
-            assert!(save(&mut folder, 2, 300, Callee::Service) && folder.take_restored());
+            assert!(save(&mut folder, 2, 300, DestinationRank::Service) && folder.take_restored());
             folder.write_index().unwrap();
             assert_eq!(names(&path), [INDEX, &name(2)]);
             assert_eq!((folder.size(), folder.path_of(&name(1))), (300, None));
@@ -357,7 +364,7 @@ mod tests {
         let mut first = Folder::open(&path, 1000).unwrap();
         fs::remove_dir_all(&path).unwrap();
         let _second = Folder::open(&path, 1000).unwrap();
-        assert!(first.save(&name(1), &[0; 300], Callee::Service).is_err());
+        assert!(first.save(&name(1), &[0; 300], DestinationRank::Service).is_err());
         assert_eq!(names(&path), [INDEX]);
     }
 

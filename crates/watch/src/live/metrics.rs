@@ -78,7 +78,7 @@ impl Metrics {
             calls: counter("calls_total", "New connections and flows, DNS queries and pings.")?,
             passed_over: counter(
                 "signs_passed_over_total",
-                "Signs of harm that came too fast to be followed.",
+                "Symptoms that came too fast for their flows to be sampled.",
             )?,
             followed_flows: counter("flows_followed_total", "Flows that were followed in full.")?,
             failed_captures: counter("captures_failed_total", "Captures that could not be saved.")?,

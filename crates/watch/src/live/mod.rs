@@ -4,7 +4,7 @@
 //! The analysis announces a finding when it opens, changes or is resolved. Its counts also grow, and it may expire,
 //! with no announcement. So twice a second a *round* hands all open findings to each sink.
 //!
-//! Findings are ranked by their [`Callee`]. A port scan can open hundreds, so each sink keeps most of its room or rate
+//! Findings are ranked by their [`DestinationRank`]. A port scan can open hundreds, so each sink keeps most of its room or rate
 //! for the findings about services. No failure of a sink ends the watch, except one of standard output.
 
 mod capture_saver;
@@ -22,11 +22,11 @@ pub use capture_saver::CaptureSaver;
 pub use event_publisher::EventPublisher;
 pub use folder::Folder;
 pub use metrics::Metrics;
-use tracer_analysis::{Driver, NodeId, OneNode, Options, Output, Summary, TracedPacket};
+use tracer_analysis::{Driver, DriverOptions, NodeId, OneNode, Output, Summary, TracedPacket};
 use tracer_collect::live::{TraceHandle, TraceRequest};
 use tracer_model::{
     facts::Facts,
-    finding::{Callee, Finding, Severity},
+    finding::{DestinationRank, Finding, Severity},
     net::{Direction, Endpoint},
     record::{Fact, LostEvents, Record, Start},
     time::Time,
@@ -53,7 +53,10 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(request: &TraceRequest, sinks: FindingSinks) -> Self {
-        let driver = Driver::new(Options { filter: request.filter.clone(), ..Options::default() });
+        let driver = Driver::new(DriverOptions {
+            filter: request.filter.clone(),
+            ..DriverOptions::default()
+        });
         Self { driver, sinks, handle: request.handle.clone(), last_round: Time::default() }
     }
 
@@ -79,7 +82,7 @@ impl Watch {
         if !is_tick && !is_end {
             return Ok(());
         }
-        self.driver.set_tally(self.handle.watch_counters());
+        self.driver.set_watch_counters(self.handle.watch_counters());
         if is_end || time.since(self.last_round) >= ROUND_EVERY {
             self.last_round = time;
             self.round(time);
@@ -126,7 +129,7 @@ impl Watch {
         self.handle.look_up(witness.service.at);
         self.handle.look_up(witness.backend.at);
         // Only the API server can tell when a client on another node has been deleted.
-        if finding.callee == Callee::Service && witness.direction == Direction::Original {
+        if finding.callee == DestinationRank::Service && witness.direction == Direction::Original {
             self.handle.look_up(Endpoint { port: 0, ..witness.tuple.source() });
         }
     }

@@ -1,7 +1,7 @@
 //! The metrics that have a series for each service, and the bound on their labels.
 //!
 //! Every value of `service` costs Prometheus a time series, and a port scan would supply values without end. So each
-//! [`Callee`] has a quota of them, and findings beyond it are counted under `other`.
+//! [`DestinationRank`] has a quota of them, and findings beyond it are counted under `other`.
 
 use std::{
     cmp::Reverse,
@@ -12,7 +12,7 @@ use std::{
 use prometheus::{IntCounterVec, IntGaugeVec};
 use tracer_model::{
     facts::Facts,
-    finding::{Callee, Code, Finding, FindingId, Severity},
+    finding::{Code, DestinationRank, Finding, FindingId, Severity},
     time::Time,
 };
 
@@ -22,10 +22,10 @@ const KEPT_FOR: Duration = Duration::from_secs(3600);
 const MAX_SERIES_PER_FINDING: usize = 8;
 
 /// How many values of the `service` label each callee may have, whatever the others use.
-fn max_labels(callee: Callee) -> usize {
+fn max_labels(callee: DestinationRank) -> usize {
     match callee {
-        Callee::Service => 100,
-        Callee::Retried | Callee::Unknown => 25,
+        DestinationRank::Service => 100,
+        DestinationRank::Retried | DestinationRank::Unknown => 25,
     }
 }
 
@@ -60,7 +60,7 @@ pub(super) struct FindingSeries {
     /// How many findings each series has had, and when it last had one.
     in_use: HashMap<SeriesLabels, (u64, Time)>,
     /// The callee whose quota each value of `service` counts against, and when it last had a finding.
-    labels: HashMap<String, (Callee, Time)>,
+    labels: HashMap<String, (DestinationRank, Time)>,
     contributions: BTreeMap<FindingId, Contribution>,
 }
 
@@ -124,7 +124,7 @@ impl FindingSeries {
 
     /// Whether `service` may be a label. If the quota is full, it replaces the label that has gone longest without an
     /// open finding. A label that has one is never replaced.
-    fn take_label(&mut self, service: &str, callee: Callee, now: Time) -> bool {
+    fn take_label(&mut self, service: &str, callee: DestinationRank, now: Time) -> bool {
         if self.labels.contains_key(service) {
             return true;
         }

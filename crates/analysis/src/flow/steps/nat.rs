@@ -101,7 +101,9 @@ impl StepBuilder<'_> {
         };
         let hits = &self.packet.hits;
         let seen = hits.iter().find_map(|hit| match &hit.at.point {
-            Point::Rule(rule) if rule.trail.action == action => Some((hit.at.time, rule.clone())),
+            Point::Rule(rule) if rule.rule_path.action == action => {
+                Some((hit.at.time, rule.clone()))
+            }
             _ => None,
         });
         if let Some((time, rule)) = seen {

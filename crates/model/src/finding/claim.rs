@@ -13,7 +13,7 @@ use crate::{
 
 /// The packets that get no answer if the cause is right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Premise {
+pub enum NoAnswerClaim {
     /// Those that are encapsulated for this outer destination.
     Tunnel(Endpoint),
     /// Those that leave by a tunnel device whose outer packets are not read.
@@ -26,7 +26,7 @@ pub enum Premise {
     Length { to: IpAddr, length: u32 },
 }
 
-impl Premise {
+impl NoAnswerClaim {
     pub fn wireguard(route: &WireGuardRoute) -> Option<Self> {
         let peer = route.peer?.endpoint?;
         Some(Self::Tunnel(Endpoint::new(peer.ip(), peer.port(), Proto::UDP)))
@@ -35,25 +35,25 @@ impl Premise {
 
 impl Cause {
     /// It means something only where the cause was inferred from silence.
-    pub fn premise(&self, witness: &Witness) -> Option<Premise> {
+    pub fn claim(&self, witness: &Witness) -> Option<NoAnswerClaim> {
         let (from, to) = (witness.tuple.src, witness.tuple.dst);
         let link = witness.out_link.as_ref()?.index;
         match self {
             Self::TunnelSilent { .. } => Some(match witness.tunnel {
-                Some(tunnel) => Premise::Tunnel(tunnel.outer.destination()),
-                None => Premise::TunnelDevice(link),
+                Some(tunnel) => NoAnswerClaim::Tunnel(tunnel.outer.destination()),
+                None => NoAnswerClaim::TunnelDevice(link),
             }),
-            Self::WireGuard { way, .. } => Premise::wireguard(way),
-            Self::NotMasqueraded { .. } => Some(Premise::Unmasqueraded(link)),
+            Self::WireGuard { route, .. } => NoAnswerClaim::wireguard(route),
+            Self::NotMasqueraded { .. } => Some(NoAnswerClaim::Unmasqueraded(link)),
             Self::OutsidePodNetwork { .. } | Self::PodRouteMissing { .. } => {
-                Some(Premise::Route { from: None, to, link })
+                Some(NoAnswerClaim::Route { from: None, to, link })
             }
             // An ip rule can select by source, and a pod's route back is the one to this client.
             Self::PodRouteDiverted { .. } | Self::RuleShadowed { .. } | Self::RouteInPod { .. } => {
-                Some(Premise::Route { from: Some(from), to, link })
+                Some(NoAnswerClaim::Route { from: Some(from), to, link })
             }
-            Self::MtuBlackHole { .. } => Some(Premise::Length { to, length: witness.length }),
-            Self::NeverArrived { guess, .. } => guess.premise(witness),
+            Self::MtuBlackHole { .. } => Some(NoAnswerClaim::Length { to, length: witness.length }),
+            Self::NeverArrived { guess, .. } => guess.claim(witness),
             _ => None,
         }
     }

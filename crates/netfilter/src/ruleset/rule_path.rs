@@ -1,8 +1,8 @@
-//! Turns the rules that fired into the trail that users read.
+//! Turns the rules that fired into the rule path that users read.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use tracer_model::rule::{Action, Basis, Explanation, Trail};
+use tracer_model::rule::{Action, Basis, Explanation, RulePath};
 
 use super::{HookedChain, Ruleset};
 use crate::{
@@ -16,12 +16,12 @@ use crate::{
 const MAX_CANDIDATES: usize = 4;
 
 /// `rule` is `None` for the policy of `base`.
-pub(super) fn trail(
+pub(super) fn rule_path(
     evaluator: Evaluator<'_>,
     base: ChainId,
     jumps: &[FiredRule],
     rule: Option<FiredRule>,
-) -> Option<Trail> {
+) -> Option<RulePath> {
     let table = evaluator.table;
     let print =
         |fired: &FiredRule| print::rule(table, fired.position.chain, &table[fired.position]);
@@ -36,7 +36,7 @@ pub(super) fn trail(
     let refused = matches!(action, Action::Drop | Action::Reject);
     let no_endpoints =
         |&fired: &FiredRule| kube::no_endpoints(&table[fired.position], element(table, fired));
-    Some(Trail {
+    Some(RulePath {
         backend: table.backend,
         family: table.family,
         table: table.name.clone(),
@@ -53,14 +53,14 @@ pub(super) fn trail(
 }
 
 impl HookedChain<'_> {
-    /// The trail to one of this chain's rules, or with `None` to its policy.
-    pub(super) fn trail(
+    /// The path to one of this chain's rules, or with `None` to its policy.
+    pub(super) fn rule_path(
         &self,
         packet: &PacketInfo,
         jumps: &[FiredRule],
         rule: Option<FiredRule>,
-    ) -> Option<Trail> {
-        trail(self.evaluator(&PacketView::new(packet, self.base.hook)), self.chain, jumps, rule)
+    ) -> Option<RulePath> {
+        rule_path(self.evaluator(&PacketView::new(packet, self.base.hook)), self.chain, jumps, rule)
     }
 }
 
@@ -77,12 +77,17 @@ impl Ruleset {
                 (hooked.table_index, outcome.rule.map(|fired| fired.position).ok_or(hooked.chain));
             if !seen.contains(&key) && seen.len() <= MAX_CANDIDATES {
                 seen.push(key);
-                trails.extend(hooked.trail(packet, &outcome.jumps, outcome.rule));
+                trails.extend(hooked.rule_path(packet, &outcome.jumps, outcome.rule));
             }
         }
         let (basis, generation, mut trails) =
             (Basis::Inferred, self.generation, trails.into_iter());
-        Some(Explanation { basis, generation, trail: trails.next()?, candidates: trails.collect() })
+        Some(Explanation {
+            basis,
+            generation,
+            rule_path: trails.next()?,
+            candidates: trails.collect(),
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::artifacts::Artifacts;
 use crate::guest::{self, Series};
-use crate::process::{Run, root_env};
+use crate::process::{Run, cargo, root_env};
 use crate::setup;
 
 /// It loads Open vSwitch's module, which is never done to this machine.
@@ -12,14 +12,22 @@ const IN_A_GUEST: &str = "flap";
 
 pub(crate) fn run(fault: Option<&str>) -> Result<()> {
     setup::lab_tools()?;
-    let built = Artifacts::build(false)?;
+    let is_in_guest = fault == Some(IN_A_GUEST);
+    // Only an emulated guest needs the tests' optimised build, which takes twice as long.
+    let built = if is_in_guest {
+        Artifacts::build(false)?
+    } else {
+        let packages = ["--package=viptrace", "--package=viptrace-tests"];
+        Artifacts::of(cargo().arg("build").args(packages).args(["--bin=viptrace", "--bin=demo"]))?
+    };
     let mut words = vec![
         format!("VIPTRACE_BIN={}", built.viptrace()?.display()),
         built.find("demo", false)?.display().to_string(),
     ];
     words.extend(fault.map(str::to_owned));
-    match fault {
-        Some(IN_A_GUEST) => guest::run(Series::Linux6_12, &guest::as_node(words)),
-        _ => root_env().args(words).run(),
+    if is_in_guest {
+        guest::run(Series::Linux6_12, &guest::as_node(words))
+    } else {
+        root_env().args(words).run()
     }
 }

@@ -50,7 +50,7 @@ pub(crate) fn run(
     let stop_on_finding = args.stop_on_finding;
     let mut observer = LiveObserver { recorder, recorded: Ok(()), shutdown, stop_on_finding, top };
     // The nodes have done the filtering.
-    let options = DriverOptions { view, ..ClusterOptions::default() };
+    let options = DriverOptions { view, ..DriverOptions::default() };
     let replayed = tracer_replay::run(sources.collect(), options, output.as_mut(), &mut observer);
     console::clear_status();
     if let (Some(top), Ok(_)) = (&mut observer.top, &replayed) {

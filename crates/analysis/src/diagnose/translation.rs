@@ -38,7 +38,7 @@ pub(super) fn stray_reply(case: &Case) -> Option<Candidate> {
         (Tracking::None, _) if stray.is_steered_by_ovs && stray.ct_invalid.is_none() => Bypass::Ovs,
         (Tracking::None, _) if met_conntrack => return Some(invalid_reply(case, stray)),
         (Tracking::Untracked, _) => Bypass::Untracked,
-        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), sysctl: sysctl },
+        (_, Some(bridge)) => Bypass::Bridge { name: bridge.name.clone(), sysctl },
         (_, None) => Bypass::OtherEntry,
     };
     let client_reset = case.flow.progress.closed;

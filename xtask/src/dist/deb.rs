@@ -40,7 +40,7 @@ Installed-Size: {size}
 Section: net
 Priority: optional
 Description: eBPF packet tracer for a Kubernetes node's datapath
- Shows each packet's way through a node, and says why a connection fails.
+ Shows each packet's path through a node, and says why a connection fails.
  Includes the kubectl plugin, which traces several nodes at once.
 "
     );

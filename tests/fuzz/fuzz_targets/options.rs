@@ -3,12 +3,12 @@
 #![no_main]
 
 use jiff::tz::TimeZone;
-use tracer_replay::{TimeSpec};
 use tracer_model::{
     cluster::LabelSelector,
     filter::{Host, Ports},
     time::Time,
 };
+use tracer_replay::TimeSpec;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(selector) = text.parse::<LabelSelector>() {

@@ -24,6 +24,7 @@ use std::{
 use api::ApiCell;
 pub use api::{ClientError, client};
 pub use events::{Event, EventRecorder, InvolvedObject};
+use futures_util::future::BoxFuture;
 pub use options::ClusterOptions;
 use shared::SharedState;
 use state::ClusterState;
@@ -59,6 +60,11 @@ impl Cluster {
         options: ClusterOptions,
         updates: impl Fn(Update) + Send + Sync + 'static,
     ) -> Self {
+        Self::spawn(options, Box::new(updates))
+    }
+
+    /// Not generic, so that the client's futures are compiled once, here, and not in each calling crate.
+    fn spawn(options: ClusterOptions, updates: Box<dyn Fn(Update) + Send + Sync>) -> Self {
         let (outbox, mut inbox) = mpsc::unbounded_channel();
         let mut state = ClusterState::new(outbox);
         state.subscriptions.may_fetch = !options.fetches_on_request_only;
@@ -107,8 +113,9 @@ impl Cluster {
     }
 
     /// What the name targets select now. From then on, changes arrive as [`Update::ResolvedTargets`].
-    pub async fn resolve(&self) -> Result<ResolvedTargets, Unresolved> {
-        resolve::resolve(&self.shared, &self.api).await
+    pub fn resolve(&self) -> BoxFuture<'_, Result<ResolvedTargets, Unresolved>> {
+        // Boxed for the same reason as in `spawn`.
+        Box::pin(resolve::resolve(&self.shared, &self.api))
     }
 
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].

@@ -6,8 +6,8 @@ COPY . .
 # Naming the target keeps the flag from build scripts and macros, which cannot be static.
 RUN target="$(uname -m)-unknown-linux-gnu" \
     && RUSTFLAGS=-Ctarget-feature=+crt-static \
-       cargo build --locked --release --package viptrace --target "$target" \
-    && cp "target/$target/release/viptrace" /viptrace
+       cargo build --locked --profile dist --package viptrace --target "$target" \
+    && cp "target/$target/dist/viptrace" /viptrace
 
 FROM busybox:1.37
 COPY --from=build /viptrace /usr/local/bin/viptrace

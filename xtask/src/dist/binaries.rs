@@ -1,4 +1,4 @@
-//! The static release build.
+//! The packages' static build, with the profile `dist`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,14 +18,14 @@ pub(crate) fn build() -> Result<PathBuf> {
     let triple = format!("{ARCHITECTURE}-unknown-linux-gnu");
     let target = paths::target().join("static");
     cargo()
-        .args(["build", "--locked", "--release", "--bins", "--target", &triple])
+        .args(["build", "--locked", "--profile=dist", "--bins", "--target", &triple])
         .args(PROGRAMS.map(|name| format!("--package={name}")))
         .arg("--target-dir")
         .arg(&target)
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
         .env("RUSTFLAGS", "-Ctarget-feature=+crt-static")
         .run()?;
-    let directory = target.join(triple).join("release");
+    let directory = target.join(triple).join("dist");
     for name in PROGRAMS {
         check_static(&directory.join(name))?;
     }

@@ -2,7 +2,10 @@
 
 #![no_main]
 
-// The module is private to viptrace, and needs nothing else of it.
+// These modules are private to viptrace, and need nothing else of it.
+#[expect(dead_code, reason = "no address is read here")]
+#[path = "../../../crates/collect/src/netlink/fields.rs"]
+mod fields;
 #[path = "../../../crates/collect/src/netlink/names.rs"]
 mod names;
 

@@ -50,7 +50,7 @@ pub(super) struct RequestLimiter {
     notices: Mutex<Option<UnboundedSender<Update>>>,
     rate: Mutex<RequestRate>,
     lists: Semaphore,
-    watch_rates: Mutex<BoundedMap<Uri, RequestRate, 128>>,
+    watch_rates: Mutex<BoundedMap<String, RequestRate, 128>>,
 }
 
 impl RequestLimiter {
@@ -64,7 +64,7 @@ impl RequestLimiter {
         let is_watch = request.extensions().get() == Some(&"watch");
         let _permit = if is_watch {
             let new = || RequestRate::new(REWATCH_INTERVAL, 1);
-            let wait = lock(&self.watch_rates).get_or_insert_mut(request.uri().clone(), new).take();
+            let wait = lock(&self.watch_rates).get_or_insert_mut(scope(request.uri()), new).take();
             sleep(wait).await;
             None
         } else {
@@ -92,4 +92,10 @@ impl RequestLimiter {
             let _ = notices.send(Update::Notice(line));
         }
     }
+}
+
+/// What a watch is of: its URI without the resourceVersion, which moves on with every event and bookmark.
+fn scope(uri: &Uri) -> String {
+    let parameters = uri.query().unwrap_or_default().split('&');
+    parameters.filter(|it| !it.starts_with("resourceVersion=")).chain([uri.path()]).collect()
 }

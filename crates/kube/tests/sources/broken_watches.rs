@@ -28,6 +28,12 @@ fn nodes(version: &str, names: &[&str]) -> String {
     json!({"metadata": {"resourceVersion": version}, "items": items}).to_string()
 }
 
+fn bookmark(version: &str) -> String {
+    let node =
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"resourceVersion": version}});
+    format!("{}\n", json!({"type": "BOOKMARK", "object": node}))
+}
+
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
 fn a_watch_that_ends_is_paced_and_one_that_expires_is_listed_again() -> Result<()> {
@@ -49,10 +55,10 @@ fn a_watch_that_ends_is_paced_and_one_that_expires_is_listed_again() -> Result<(
 
     let listed = answer(&server, "limit=50", 200, &nodes("7", &["node1", "node2"]))?;
     tracer.until("both nodes", |seen| seen.directory.nodes().count() == 2)?;
-    answer(&server, "resourceVersion=7", 200, "")?;
-    answer(&server, "resourceVersion=7", 200, "")?;
+    answer(&server, "resourceVersion=7", 200, &bookmark("71"))?;
+    answer(&server, "resourceVersion=71", 200, &bookmark("72"))?;
     let gone = json!({"type": "ERROR", "object": {"status": "Failure", "code": 410}});
-    let third_watch = answer(&server, "resourceVersion=7", 200, &format!("{gone}\n"))?;
+    let third_watch = answer(&server, "resourceVersion=72", 200, &format!("{gone}\n"))?;
     assert!(third_watch - listed > Duration::from_millis(1500));
 
     answer(&server, "limit=50", 200, &nodes("8", &["node2"]))?;

@@ -274,7 +274,8 @@ impl Collectors {
             Some(entry) => FxBuildHasher.hash_one((entry.original, entry.reply)),
             None => FxBuildHasher.hash_one(observation.headers.flow()),
         };
-        self.known_flows.put(flow, ()).is_none()
+        // A long flow is new again in time, which repeats any lookup that was skipped under load.
+        self.known_flows.insert_if_new(flow, ())
     }
 }
 

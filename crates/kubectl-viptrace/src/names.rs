@@ -96,7 +96,7 @@ impl FactFeed {
             _ => return Vec::new(),
         };
         let mut facts: Vec<_> = self.updates.try_iter().collect();
-        let is_new = |end: &Endpoint| self.asked.put(*end, ()).is_none();
+        let is_new = |end: &Endpoint| self.asked.insert_if_new(*end, ());
         for end in observation.into_iter().flat_map(ends).filter(is_new) {
             facts.append(&mut self.cluster.facts_about(end.socket(), end.proto.0));
         }

@@ -22,6 +22,12 @@ impl<K: Eq + Hash, V, const N: usize> BoundedMap<K, V, N> {
         self.0.put(key, value);
     }
 
+    /// Inserts the key if it is absent, and says whether it was. A key that is there does not count as used, so that
+    /// even one in constant use is evicted in its turn, and is new again.
+    pub fn insert_if_new(&mut self, key: K, value: V) -> bool {
+        !self.0.contains(&key) && self.0.put(key, value).is_none()
+    }
+
     /// Counts as a use.
     pub fn get(&mut self, key: &K) -> Option<&mut V> {
         self.0.get_mut(key)
@@ -55,6 +61,13 @@ impl<K, V, const N: usize> std::ops::DerefMut for BoundedMap<K, V, N> {
 #[cfg(test)]
 mod tests {
     use super::BoundedMap;
+
+    #[test]
+    fn a_key_in_constant_use_is_new_again_once_others_have_filled_the_map() {
+        let mut map = BoundedMap::<u32, (), 4>::default();
+        let is_new = [0, 1, 0, 2, 0, 3, 0, 4, 0].map(|key| map.insert_if_new(key, ()));
+        assert_eq!(is_new, [true, true, false, true, false, true, false, true, true]);
+    }
 
     #[test]
     fn what_is_in_use_outlasts_what_is_not() {

@@ -18,7 +18,7 @@ use crate::wire::WireHash;
 #[derive(Default)]
 pub(crate) struct FollowedFlows {
     flows: BoundedMap<Tuple, (), 65_536>,
-    left_out: BoundedMap<Tuple, (), 16_384>,
+    left_out: BoundedMap<Tuple, (), 32_768>,
     /// Datagrams whose first fragment was wanted.
     fragments: BoundedMap<(IpAddr, IpAddr, u32), (), 4096>,
 }

@@ -21,7 +21,7 @@ pub(crate) struct TraceState {
     log: Vec<Fact>,
     current: usize,
     /// By a flow's original tuple: its explanation, and the number of the last file that has it.
-    nats: BoundedMap<Tuple, (Arc<NatExplanation>, u64), 16_384>,
+    nats: BoundedMap<Tuple, (Arc<NatExplanation>, u64), 32_768>,
 }
 
 impl TraceState {

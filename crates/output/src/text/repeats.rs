@@ -61,7 +61,7 @@ pub(super) struct FlowFolds {
 #[derive(Default)]
 struct FoldedFlows {
     /// Each flow that has been counted, with the number of the line that it is counted in.
-    flows: BoundedMap<FlowId, (u32, Endpoint), 16_384>,
+    flows: BoundedMap<FlowId, (u32, Endpoint), 32_768>,
     lines: u32,
     since: Option<Time>,
     total: u64,

@@ -13,7 +13,7 @@ const IN_A_GUEST: &str = "flap";
 pub(crate) fn run(fault: Option<&str>) -> Result<()> {
     setup::lab_tools()?;
     let is_in_guest = fault == Some(IN_A_GUEST);
-    // Only an emulated guest needs the tests' optimised build, which takes twice as long.
+    // Only an emulated guest needs the tests' optimised build, which takes much longer.
     let built = if is_in_guest {
         Artifacts::build(false)?
     } else {

@@ -24,7 +24,7 @@ use self::{
 /// `docs/check.md` lists the fields; they may be added to but never changed.
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "check")]
-pub struct Checkup {
+pub struct CheckReport {
     node: String,
     kernel: String,
     #[serde(flatten)]
@@ -58,7 +58,7 @@ struct Unchecked {
     reason: String,
 }
 
-impl Checkup {
+impl CheckReport {
     pub fn take() -> Result<Self> {
         let survey = NodeSurvey::take()?;
         let concerns = concerns::all(&survey);

@@ -11,7 +11,7 @@ use tracer_model::{
 use tracer_output::list;
 
 use super::{
-    Checkup,
+    CheckReport,
     layout::{IpsecCounts, OvsStatus, PodAttachment, PodGroup, TunnelInfo},
 };
 
@@ -20,7 +20,7 @@ const PLAIN: Style = Style::new();
 const BOLD: Style = Style::new().bold();
 const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 
-impl Checkup {
+impl CheckReport {
     pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
         for (label, lines) in self.rows() {
             let labels = std::iter::once(label).chain(std::iter::repeat(""));

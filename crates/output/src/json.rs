@@ -108,7 +108,7 @@ struct JsonRule<'a> {
 }
 
 impl<'a> JsonRule<'a> {
-    fn of_trail(rule_path: &'a RulePath, basis: Basis) -> Self {
+    fn of_rule_path(rule_path: &'a RulePath, basis: Basis) -> Self {
         Self {
             backend: rule_path.backend,
             table: &rule_path.table,
@@ -125,8 +125,8 @@ impl<'a> JsonRule<'a> {
 
     fn new(rule: &'a Explanation) -> Self {
         let candidates =
-            rule.candidates.iter().map(|rule_path| Self::of_trail(rule_path, rule.basis));
-        Self { candidates: candidates.collect(), ..Self::of_trail(&rule.rule_path, rule.basis) }
+            rule.candidates.iter().map(|rule_path| Self::of_rule_path(rule_path, rule.basis));
+        Self { candidates: candidates.collect(), ..Self::of_rule_path(&rule.rule_path, rule.basis) }
     }
 }
 

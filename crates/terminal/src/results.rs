@@ -20,9 +20,9 @@ pub struct OutputStyle {
     pub quiet: bool,
 }
 
-struct AboveStatus<W>(W);
+struct StatusLineWriter<W>(W);
 
-impl<W: Write> Write for AboveStatus<W> {
+impl<W: Write> Write for StatusLineWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         clear_status();
         self.0.write(bytes)
@@ -52,7 +52,7 @@ pub(crate) fn open_with(
         StdStream::Stderr => anstream::AutoStream::choice(&io::stderr()),
     };
     let colour = choice != anstream::ColorChoice::Never;
-    let out = BufWriter::with_capacity(64 << 10, AboveStatus(out));
+    let out = BufWriter::with_capacity(64 << 10, StatusLineWriter(out));
     let output: Box<dyn Output> = match style.format {
         OutputFormat::Text => {
             Box::new(Text::new(out, colour, style.verbose, jiff::tz::TimeZone::system()))

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::exit::Exit;
-use tracer_check::Checkup;
+use tracer_check::CheckReport;
 use tracer_terminal::results::OutputFormat;
 
 #[derive(Debug, clap::Args)]
@@ -17,12 +17,12 @@ pub(super) struct Args {
 
 pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
     args.kernel.apply()?;
-    let checkup = Checkup::take()?;
+    let report = CheckReport::take()?;
     let mut out = anstream::AutoStream::auto(io::stdout().lock());
     match args.output {
-        OutputFormat::Text => checkup.write_text(&mut out)?,
+        OutputFormat::Text => report.write_text(&mut out)?,
         OutputFormat::Json => {
-            tracer_output::write_json(&mut out, &checkup).and_then(|()| writeln!(out))?
+            tracer_output::write_json(&mut out, &report).and_then(|()| writeln!(out))?
         }
     }
     out.flush()?;

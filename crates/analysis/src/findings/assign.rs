@@ -30,7 +30,7 @@ impl FindingTable {
             }
             return Some(tracked.finding.id);
         }
-        let inference = self.check_premise(&mut diagnosis);
+        let inference = self.check_claim(&mut diagnosis);
         self.assign(&diagnosis, inference)
     }
 

@@ -26,7 +26,7 @@ use super::{
     resolve::NodeQueries,
     round_trips::{PAUSE, REGULAR},
     table::{FindingTable, MAX_NAMED, unlist},
-    tracked::{AssumedPremise, FindingKey, Inference, TrackedFinding},
+    tracked::{AssumedClaim, FindingKey, Inference, TrackedFinding},
 };
 use crate::{
     candidate::{Candidate, PathStage, Support},
@@ -53,7 +53,7 @@ fn strip_cause(diagnosis: &mut Diagnosis, against: DisprovingFlow) {
     diagnosis.remarks.push(Remark::DisprovingFlow(against));
 }
 
-fn premise_of(diagnosis: &Diagnosis) -> Option<NoAnswerClaim> {
+fn claim_of(diagnosis: &Diagnosis) -> Option<NoAnswerClaim> {
     let Candidate { cause, support, .. } = &diagnosis.candidate;
     cause.claim(&diagnosis.witness).filter(|_| *support == Support::Silence)
 }
@@ -69,8 +69,8 @@ fn is_bare_tunnel(cause: &Cause) -> bool {
 
 impl FindingTable {
     /// Takes the cause out of a diagnosis if answers speak against it. Returns what its finding is to remember.
-    pub(super) fn check_premise(&mut self, diagnosis: &mut Diagnosis) -> Option<Inference> {
-        let claim = premise_of(diagnosis)?;
+    pub(super) fn check_claim(&mut self, diagnosis: &mut Diagnosis) -> Option<Inference> {
+        let claim = claim_of(diagnosis)?;
         let inference = self.infer(claim, diagnosis);
         if let Inference::Withheld(against) | Inference::RuledOut(against) = inference {
             strip_cause(diagnosis, against);
@@ -78,7 +78,7 @@ impl FindingTable {
         Some(inference)
     }
 
-    fn assumed(&mut self, id: FindingId) -> Option<&mut AssumedPremise> {
+    fn assumed(&mut self, id: FindingId) -> Option<&mut AssumedClaim> {
         let inference = self.all.get_mut(&id)?.inference.as_mut()?;
         if let Inference::Assumed(assumed) = inference { Some(assumed) } else { None }
     }
@@ -172,7 +172,7 @@ impl FindingTable {
         answers.has_unsampled_flow || !(is_overdue || used_to_work)
     }
 
-    /// Keeps what [`Self::check_premise`] made of a diagnosis with the finding that it went to.
+    /// Keeps what [`Self::check_claim`] made of a diagnosis with the finding that it went to.
     pub(super) fn remember(
         &mut self,
         id: FindingId,
@@ -208,7 +208,7 @@ impl FindingTable {
             assumed.cases.push(diagnosis.clone());
         }
         // The calls for which the cause was withheld were the first of this outage.
-        for other in self.by_premise.get(&(node, claim)).cloned().unwrap_or_default() {
+        for other in self.by_claim.get(&(node, claim)).cloned().unwrap_or_default() {
             if let Some(tracked) = self.all.get(&other)
                 && let Some(Inference::Withheld(_)) = tracked.inference
                 && tracked.finding.severity == Severity::Error
@@ -232,10 +232,10 @@ impl FindingTable {
         let tracked = self.all.get_mut(&id)?;
         let old = std::mem::replace(&mut tracked.inference, inference);
         if let Some(old) = &old {
-            unlist(&mut self.by_premise, (tracked.node, old.claim()), id);
+            unlist(&mut self.by_claim, (tracked.node, old.claim()), id);
         }
         if let Some(new) = &tracked.inference {
-            self.by_premise.entry((tracked.node, new.claim())).or_default().push(id);
+            self.by_claim.entry((tracked.node, new.claim())).or_default().push(id);
         }
         old
     }
@@ -263,7 +263,7 @@ impl FindingTable {
 
     fn note_round_trip(&mut self, node: NodeId, trip: &RoundTrip) {
         self.round_trips.note(node, trip);
-        let Some(ids) = self.by_premise.get(&(node, trip.claim)).cloned() else { return };
+        let Some(ids) = self.by_claim.get(&(node, trip.claim)).cloned() else { return };
         for id in ids {
             let Some(tracked) = self.all.get_mut(&id) else { continue };
             if trip.sent < tracked.finding.first_seen {
@@ -303,7 +303,7 @@ impl FindingTable {
             }
             _ => false,
         };
-        let inferred = self.by_premise.values().flatten().filter_map(|id| self.all.get(id));
+        let inferred = self.by_claim.values().flatten().filter_map(|id| self.all.get(id));
         let mut disproved: Vec<_> = inferred.filter(is_disproved).map(|it| it.finding.id).collect();
         disproved.sort();
         disproved.into_iter().for_each(|id| self.withdraw(id));
@@ -324,11 +324,11 @@ impl FindingTable {
             self.set_inference(restated, Some(Inference::RuledOut(against)));
         }
         for mut case in others {
-            let inference = if premise_of(&case) == Some(claim) {
+            let inference = if claim_of(&case) == Some(claim) {
                 strip_cause(&mut case, against);
                 Some(Inference::RuledOut(against))
             } else {
-                self.check_premise(&mut case)
+                self.check_claim(&mut case)
             };
             self.assign(&case, inference);
         }

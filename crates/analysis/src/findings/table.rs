@@ -69,7 +69,7 @@ pub(crate) struct FindingTable {
     pub(super) by_key: FxHashMap<FindingKey, FindingId>,
     /// By [`of_any_client`].
     pub(super) by_service: FxHashMap<(NodeId, ExchangeClass), Vec<FindingId>>,
-    pub(super) by_premise: FxHashMap<(NodeId, NoAnswerClaim), Vec<FindingId>>,
+    pub(super) by_claim: FxHashMap<(NodeId, NoAnswerClaim), Vec<FindingId>>,
     /// How the findings that were lately resolved had recurred.
     pub(super) past: BoundedMap<FindingKey, Recurrence, 256>,
     pub(super) successes: Successes,

@@ -64,14 +64,14 @@ impl TrackedFinding {
 /// How a finding relates to the claim of a cause that is inferred from silence.
 pub(super) enum Inference {
     /// Its cause rests on the claim.
-    Assumed(AssumedPremise),
+    Assumed(AssumedClaim),
     /// It names no cause yet, because answers may still be passing unseen.
     Withheld(DisprovingFlow),
     /// It names no cause, because its calls have failed while others were answered.
     RuledOut(DisprovingFlow),
 }
 
-pub(super) struct AssumedPremise {
+pub(super) struct AssumedClaim {
     pub claim: NoAnswerClaim,
     /// The first round trip since the silence began.
     pub answered: Option<(Time, FlowId)>,
@@ -92,6 +92,6 @@ impl Inference {
 
     pub(super) fn assumed(claim: NoAnswerClaim, answered: Option<(Time, FlowId)>) -> Self {
         let was_outage = answered.is_some();
-        Self::Assumed(AssumedPremise { claim, answered, was_outage, cases: Vec::new() })
+        Self::Assumed(AssumedClaim { claim, answered, was_outage, cases: Vec::new() })
     }
 }

@@ -76,7 +76,7 @@ impl NodeState {
                 && !facts.is_node_or_gateway(to)
         };
         let is_unmasqueraded = is_first && has_pods_source() && leaves_cluster();
-        let premises = [
+        let claims = [
             outer.map(NoAnswerClaim::Tunnel),
             facts.wireguard_route(link, wire_to).and_then(NoAnswerClaim::wireguard),
             (is_in_device && outer.is_none()).then_some(NoAnswerClaim::TunnelDevice(link)),
@@ -86,7 +86,7 @@ impl NodeState {
             (is_data && sent.length >= FULL_SIZE)
                 .then_some(NoAnswerClaim::Length { to, length: sent.length }),
         ];
-        for claim in premises.into_iter().flatten() {
+        for claim in claims.into_iter().flatten() {
             // Which sending was answered cannot be told, so the first stands for all.
             self.round_trip(claim, flow, &exchange.ends, exchange.first_sent..answered);
         }

@@ -1,9 +1,9 @@
 //! Results as text or JSON on a standard stream.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
 use tracer_analysis::Output;
-use tracer_output::{Json, Quiet, Text};
+use tracer_output::{Quiet, json_stream, text_stream};
 
 use crate::{console::clear_status, stream_writer::StdStream};
 
@@ -52,12 +52,10 @@ pub(crate) fn open_with(
         StdStream::Stderr => anstream::AutoStream::choice(&io::stderr()),
     };
     let colour = choice != anstream::ColorChoice::Never;
-    let out = BufWriter::with_capacity(64 << 10, StatusLineWriter(out));
-    let output: Box<dyn Output> = match style.format {
-        OutputFormat::Text => {
-            Box::new(Text::new(out, colour, style.verbose, jiff::tz::TimeZone::system()))
-        }
-        OutputFormat::Json => Box::new(Json::new(out)),
+    let out = Box::new(StatusLineWriter(out));
+    let output = match style.format {
+        OutputFormat::Text => text_stream(out, colour, style.verbose, jiff::tz::TimeZone::system()),
+        OutputFormat::Json => json_stream(out),
     };
     if style.quiet { Box::new(Quiet(output)) } else { output }
 }

@@ -22,5 +22,7 @@ mod service;
 pub use kube::DISPATCH_CHAINS;
 pub use model::{ChainId, Handle, Ipset, Ipsets, NfTable, Set};
 pub use packet::{CtState, NfHook, PacketInfo};
-pub use ruleset::{Counter, CounterId, CounterState, DropOrigin, LikelyDnat, Ruleset, TracedRule};
+pub use ruleset::{
+    Counter, CounterId, CounterState, DropOrigin, LikelyDnat, Ruleset, TracedRule, TracedVerdict,
+};
 pub use service::{ProxyMode, ServiceFrontend};

@@ -6,7 +6,9 @@ use tracer_common::{NatRange, NatSection, RuleSection, VerdictSection};
 use tracer_model::{
     bounded_map::BoundedMap,
     record::{NatChoice, NatSide},
+    rule::Family,
 };
+use tracer_netfilter::{Handle, TracedVerdict};
 
 use crate::event::{RawEvent, text, tuple};
 
@@ -15,17 +17,6 @@ const MAX_CHAINS: usize = 256;
 /// At least this many of each chain's last jumps are kept.
 const KEPT_JUMPS: usize = 256;
 const NF_NAT_MANIP_SRC: u64 = 0;
-
-/// An nftables rule that gave a verdict, and the jumps that led to it, by their handles.
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct RuleHit {
-    pub family: u8,
-    pub table: String,
-    pub base_chain: String,
-    pub jumps: Vec<u64>,
-    /// None for the policy.
-    pub handle: Option<u64>,
-}
 
 /// A verdict event has room for only a packet's first jumps, and each later jump comes as an event of its own. This
 /// keeps those until the verdict, for each skb, with the base chain that they were made in.
@@ -45,7 +36,7 @@ impl JumpOverflow {
         jumps.push(rule.handle);
     }
 
-    pub(super) fn verdict(&mut self, skb: u64, verdict: &VerdictSection) -> RuleHit {
+    pub(super) fn verdict(&mut self, skb: u64, verdict: &VerdictSection) -> Option<TracedVerdict> {
         let taken = verdict.jumps.taken as usize;
         let mut jumps: Vec<_> = verdict.jumps.first.into_iter().take(taken).collect();
         if let Some((chain, later)) = self.0.remove(&skb)
@@ -54,13 +45,13 @@ impl JumpOverflow {
             // Any before these are of earlier packets at the same skb address, whose verdict was not reported.
             jumps.extend(&later[later.len().saturating_sub(taken - jumps.len())..]);
         }
-        RuleHit {
-            family: verdict.family as u8,
+        Some(TracedVerdict {
+            family: Family::from_nfproto(verdict.family as u8)?,
             table: text(&verdict.table),
             base_chain: text(&verdict.base_chain),
-            jumps,
-            handle: Some(verdict.rule.handle).filter(|&handle| handle != 0),
-        }
+            jumps: jumps.into_iter().map(Handle).collect(),
+            rule: (verdict.rule.handle != 0).then_some(Handle(verdict.rule.handle)),
+        })
     }
 }
 

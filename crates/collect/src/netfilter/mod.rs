@@ -78,12 +78,12 @@ impl Netfilter {
     fn verdict(&mut self, event: &RawEvent, facts: &Facts) -> Option<Point> {
         // The probe may have been attached after the start, once nf_tables was loaded. This event shows that it is.
         self.sees_rules = !self.rule_probe_is_intermittent;
-        let hit = self.jumps.verdict(event.header.skb, &event.section()?);
+        let verdict = self.jumps.verdict(event.header.skb, &event.section()?)?;
         if event.has(EventHeader::ENCRYPTED) {
             return None;
         }
         let packet = event.observation(Point::Ingress)?;
-        let rule = self.rules.observed(hit, &packet, facts)?;
+        let rule = self.rules.observed(verdict, &packet, facts)?;
         match rule.rule_path.action {
             Action::Drop | Action::Reject => {
                 self.dropped_by_rule.insert(packet.context.skb, ());

@@ -9,11 +9,11 @@ use tracer_model::{
     facts::Facts,
     net::{IfIndex, Proto, Tuple},
     record::{CtEntry, CtEntryState, LinkKind, Observation, Point, Tracking},
-    rule::{Action, Explanation, Family, NatExplanation},
+    rule::{Action, Explanation, NatExplanation},
 };
-use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo};
+use tracer_netfilter::{CtState, DropOrigin, NfHook, PacketInfo, TracedVerdict};
 
-use super::{decode::RuleHit, reader::LiveRuleset, services::services};
+use super::{reader::LiveRuleset, services::services};
 use crate::{
     collector::Notify,
     throttle::{ReadPriority, Throttle},
@@ -26,7 +26,7 @@ const TCP_SYN: u8 = 0x02;
 /// A conntrack entry's two tuples, and the interfaces by which its first packet came in and went out.
 type NatCacheKey = (Tuple, Tuple, [Option<IfIndex>; 2]);
 /// A rule that the kernel has named, with the tuple, interfaces and mark of its packet.
-type RuleCacheKey = (RuleHit, Tuple, [Option<IfIndex>; 3], u32);
+type RuleCacheKey = (TracedVerdict, Tuple, [Option<IfIndex>; 3], u32);
 
 /// The ruleset, first read on a thread of its own so that a large one does not delay the start.
 pub(crate) struct RuleExplainer {
@@ -88,21 +88,18 @@ impl RuleExplainer {
 
     pub(super) fn observed(
         &mut self,
-        hit: RuleHit,
+        verdict: TracedVerdict,
         observation: &Observation,
         facts: &Facts,
     ) -> Option<Arc<Explanation>> {
         let Observation { context, headers, .. } = observation;
         let links = [context.in_link, context.link, context.route_link];
-        let key = (hit, Tuple { sport: 0, ..headers.wire() }, links, context.mark);
+        let key = (verdict, Tuple { sport: 0, ..headers.wire() }, links, context.mark);
         if let Some(known) = self.observed.get(&key) {
             return Some(known.clone());
         }
-        let RuleHit { family, table, base_chain, jumps, handle } = &key.0;
-        let (family, packet) = (Family::from_nfproto(*family)?, describe(observation, facts));
-        let ruleset = self.ruleset.as_ref()?;
-        let rule = Arc::new(ruleset.observed(family, table, base_chain, jumps, *handle, &packet)?);
-
+        let packet = describe(observation, facts);
+        let rule = Arc::new(self.ruleset.as_ref()?.observed(&key.0, &packet)?);
         if !matches!(rule.rule_path.action, Action::Drop | Action::Reject) {
             self.observed.insert(key, rule.clone());
         }

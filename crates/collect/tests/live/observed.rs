@@ -2,9 +2,21 @@
 
 use tracer_collect::LiveRuleset;
 use tracer_model::rule::{Action, Basis, Family, NoEndpoints};
-use tracer_netfilter::{CtState, PacketInfo};
+use tracer_netfilter::{CtState, Handle, PacketInfo, TracedVerdict};
 
 use crate::support::*;
+
+fn verdict(
+    family: Family,
+    table: &str,
+    chain: &str,
+    jumps: &[u64],
+    rule: Option<u64>,
+) -> TracedVerdict {
+    let (table, base_chain) = (table.to_owned(), chain.to_owned());
+    let jumps = jumps.iter().copied().map(Handle).collect();
+    TracedVerdict { family, table, base_chain, jumps, rule: rule.map(Handle) }
+}
 
 #[test]
 #[ignore = "needs root: run by cargo xtask test"]
@@ -20,7 +32,10 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
         [(&all[..], &packet), (&all[2..], &packet), (&[], &packet), (&[], &rewritten)]
     {
         let found = ruleset
-            .observed(Family::Ip, "kube-proxy", "nat-prerouting", jumps, Some(rule), packet)
+            .observed(
+                &verdict(Family::Ip, "kube-proxy", "nat-prerouting", jumps, Some(rule)),
+                packet,
+            )
             .unwrap();
         assert_eq!((found.basis, found.rule_path.action), (Basis::Observed, Action::Dnat));
         assert_eq!(
@@ -29,11 +44,17 @@ fn the_path_is_whole_whatever_jumps_are_reported() {
         );
     }
     assert_eq!(
-        ruleset.observed(Family::Ip, "kube-proxy", "nat-prerouting", &[], Some(9999), &packet),
+        ruleset.observed(
+            &verdict(Family::Ip, "kube-proxy", "nat-prerouting", &[], Some(9999)),
+            &packet
+        ),
         None
     );
     assert_eq!(
-        ruleset.observed(Family::Ip6, "kube-proxy", "nat-prerouting", &[], Some(rule), &packet),
+        ruleset.observed(
+            &verdict(Family::Ip6, "kube-proxy", "nat-prerouting", &[], Some(rule)),
+            &packet
+        ),
         None
     );
 }
@@ -47,7 +68,7 @@ fn a_map_element_gives_the_verdict_and_the_service() {
     let explain = |chain, rule, dst| {
         let packet = PacketInfo { dst_local: true, ..syn("10.8.0.2:9", dst) };
         let rule_path = ruleset
-            .observed(Family::Ip, "kube-proxy", chain, &[], Some(handle(rule)), &packet)
+            .observed(&verdict(Family::Ip, "kube-proxy", chain, &[], Some(handle(rule))), &packet)
             .unwrap()
             .rule_path;
         (rule_path.action, rule_path.no_endpoints)
@@ -78,9 +99,12 @@ fn a_rule_that_was_just_deleted_is_still_named() {
     );
     assert!(ruleset.refresh().unwrap());
     let packet = PacketInfo { ct_state: Some(CtState::Invalid), ..syn("10.0.0.1:1", "10.0.0.2:2") };
-    let old = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], Some(rule), &packet).unwrap();
+    let old = ruleset
+        .observed(&verdict(Family::Ip, "filter", "FORWARD", &[], Some(rule)), &packet)
+        .unwrap();
     assert_eq!((old.generation, old.rule_path.on_invalid), (first, true));
-    let policy = ruleset.observed(Family::Ip, "filter", "FORWARD", &[], None, &packet).unwrap();
+    let policy =
+        ruleset.observed(&verdict(Family::Ip, "filter", "FORWARD", &[], None), &packet).unwrap();
     assert_eq!(
         (policy.generation, &*policy.rule_path.rule.text),
         (ruleset.generation, "-P FORWARD DROP")

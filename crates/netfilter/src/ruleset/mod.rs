@@ -19,7 +19,7 @@ use tracer_model::rule::{Backend, Family, Generation, Rule};
 pub use self::{
     counters::{Counter, CounterId, CounterState},
     drop::DropOrigin,
-    observed::TracedRule,
+    observed::{TracedRule, TracedVerdict},
     redirect::LikelyDnat,
 };
 use crate::{

@@ -15,6 +15,18 @@ use crate::{
     model::{ChainId, Handle, RulePosition},
 };
 
+/// A verdict that nftables reported, with its rules by their handles.
+#[derive(PartialEq, Eq, Hash)]
+pub struct TracedVerdict {
+    pub family: Family,
+    pub table: String,
+    pub base_chain: String,
+    /// The jump and goto rules that fired, in order, among them those that came back. Some may be missing.
+    pub jumps: Vec<Handle>,
+    /// `None` for the base chain's policy.
+    pub rule: Option<Handle>,
+}
+
 pub struct TracedRule {
     pub explanation: Explanation,
     /// The rule can have decided this packet. If not, the handle may be from another version of the ruleset.
@@ -22,26 +34,14 @@ pub struct TracedRule {
 }
 
 impl Ruleset {
-    /// Explains a verdict that nftables reported.
-    ///
-    /// `jumps` has the handles of the jump and goto rules that fired, in order, those that came back
-    /// among them; if some are missing, the path that fits `packet` is found. `rule` is the deciding
-    /// rule's handle, or `None` for the base chain's policy.
-    pub fn traced_rule(
-        &self,
-        family: Family,
-        table: &str,
-        base_chain: &str,
-        jumps: &[u64],
-        rule: Option<u64>,
-        packet: &PacketInfo,
-    ) -> Option<TracedRule> {
-        let table = self.nft_table(family, table)?;
-        let jumps = &Vec::from_iter(jumps.iter().copied().map(Handle));
-        let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == *base_chain)?;
+    /// Explains the verdict. If some of its jumps are missing, the path that fits `packet` is found.
+    pub fn traced_rule(&self, verdict: &TracedVerdict, packet: &PacketInfo) -> Option<TracedRule> {
+        let TracedVerdict { family, table, base_chain, jumps, rule } = verdict;
+        let table = self.nft_table(*family, table)?;
+        let (base, hook) = table.bases().find(|(id, _)| *table[*id].name == **base_chain)?;
         let view = PacketView::new(packet, hook.hook);
         let evaluator = Evaluator { table, ipsets: &self.ipsets, view: &view };
-        let (rule_path, fits) = match rule.map(Handle) {
+        let (rule_path, fits) = match *rule {
             None => (rule_path(evaluator, base, &[], None)?, true),
             Some(handle) => {
                 let position = table.find(handle)?;

@@ -2,10 +2,10 @@
 
 use std::{mem, ops::Deref, sync::Arc, time::Instant};
 
-use tracer_model::rule::{Explanation, Family, Generation};
+use tracer_model::rule::{Explanation, Generation};
 use tracer_netfilter::{
     CounterId, CounterState, DISPATCH_CHAINS, DropOrigin, NfHook, PacketInfo, Ruleset,
-    ServiceFrontend, decode::Extensions,
+    ServiceFrontend, TracedVerdict, decode::Extensions,
 };
 
 use super::{
@@ -111,17 +111,8 @@ impl LiveRuleset {
 
     /// [`Ruleset::traced_rule`], in whichever of the last two versions has a rule that fits the packet. A table that is
     /// created again reuses its handles for other rules.
-    pub fn observed(
-        &self,
-        family: Family,
-        table: &str,
-        base_chain: &str,
-        jumps: &[u64],
-        rule: Option<u64>,
-        packet: &PacketInfo,
-    ) -> Option<Explanation> {
-        let find =
-            |rules: &Ruleset| rules.traced_rule(family, table, base_chain, jumps, rule, packet);
+    pub fn observed(&self, verdict: &TracedVerdict, packet: &PacketInfo) -> Option<Explanation> {
+        let find = |rules: &Ruleset| rules.traced_rule(verdict, packet);
         let found = match find(&self.current) {
             Some(current) if current.fits => Some(current),
             current => match find(&self.previous) {

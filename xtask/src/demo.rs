@@ -17,8 +17,11 @@ pub(crate) fn run(fault: Option<&str>) -> Result<()> {
     let built = if is_in_guest {
         Artifacts::build(false)?
     } else {
-        let packages = ["--package=viptrace", "--package=viptrace-tests"];
-        Artifacts::of(cargo().arg("build").args(packages).args(["--bin=viptrace", "--bin=demo"]))?
+        let mut build = cargo();
+        build.args(["build", "--package=viptrace", "--package=viptrace-tests"]);
+        build.args(["--bin=viptrace", "--bin=demo"]);
+        // Incremental compilation slows a first build, which is the only one for most who run this.
+        Artifacts::of(build.arg("--config=profile.dev.incremental=false"))?
     };
     let mut words = vec![
         format!("VIPTRACE_BIN={}", built.viptrace()?.display()),

@@ -20,8 +20,11 @@ pub(crate) fn run(fault: Option<&str>) -> Result<()> {
         let mut build = cargo();
         build.args(["build", "--package=viptrace", "--package=viptrace-tests"]);
         build.args(["--bin=viptrace", "--bin=demo"]);
-        // Incremental compilation slows a first build, which is the only one for most who run this.
-        Artifacts::of(build.arg("--config=profile.dev.incremental=false"))?
+        // These slow a first build, which is the only one for most who run the demo.
+        for setting in ["incremental", "debug-assertions", "overflow-checks"] {
+            build.arg(format!("--config=profile.dev.{setting}=false"));
+        }
+        Artifacts::of(&mut build)?
     };
     let mut words = vec![
         format!("VIPTRACE_BIN={}", built.viptrace()?.display()),

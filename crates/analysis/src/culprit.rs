@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use tracer_datapath::{Call, Intent, Observed, Origin, World, find_culprit, first_difference};
 use tracer_model::{
-    facts::Facts,
     finding::{Cause, Code, Culprit, PathDifference, PodPlace, Prediction},
     net::{Direction, Endpoint, Tuple},
     time::Time,
@@ -46,22 +45,6 @@ impl CallStart {
             tuple: ends.original,
             backend: ends.has_dnat().then(|| ends.backend()),
         })
-    }
-}
-
-/// What a node's facts make one expect of a call that begins there.
-pub(crate) fn intent(facts: &Facts, call: Tuple) -> Intent {
-    let (called, pods) = (call.destination(), facts.pod_networks(call.dst));
-    // A NodePort's address is a node's, and a load balancer's may be a machine's.
-    let service =
-        facts.service_at(called).filter(|it| it.port(called.port, called.proto.0).is_some());
-    let cluster_ip =
-        service.and_then(|it| it.addresses.iter().find(|own| own.is_ipv6() == call.dst.is_ipv6()));
-    Intent {
-        is_service: cluster_ip == Some(&call.dst),
-        needs_masquerade: false,
-        pod_networks: pods.nets.clone(),
-        has_pod_tunnel: !pods.tunnels.is_empty(),
     }
 }
 
@@ -140,10 +123,11 @@ impl<'a> CulpritSearch<'a> {
         let CallStart { origin, tuple, backend } = failed.start;
         let intent = Intent {
             needs_masquerade: failed.needs_masquerade,
-            ..intent(&traced.node(start_node).facts, tuple)
+            ..Intent::of(&traced.node(start_node).facts, tuple)
         };
         let call =
             Call { node: position(start_node)?, origin, tuple, backend, data: failed.data, intent };
+        world.cut_rules_to(&[tuple]);
         let observed = Observed { node: position(node)?, ..failed.observed.clone() };
         Some(Self { traced, world, members, call, observed })
     }
@@ -183,7 +167,7 @@ impl<'a> CulpritSearch<'a> {
             .filter(is_like)
             .max_by_key(|flow| (flow.first_seen, flow.id))?;
         let CallStart { origin, tuple, backend } = CallStart::of(flow, &flow.ends)?;
-        let intent = intent(&node.facts, tuple);
+        let intent = Intent::of(&node.facts, tuple);
         let working = Call { origin, tuple, backend, data: None, intent, ..self.call };
         let (failing, working) =
             first_difference(&self.world, &self.call, &self.observed, &working)?;

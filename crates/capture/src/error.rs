@@ -79,7 +79,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    pub(crate) const fn value(self) -> usize {
+    pub const fn value(self) -> usize {
         match self {
             Self::NoteBytes => 8 << 20,
             Self::Traces => 256,

@@ -4,9 +4,12 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use tracer_model::{
+    facts::Facts,
     net::{Direction, Endpoint, IfIndex, Mac, Tuple},
     packet::Tunnel,
 };
+
+use crate::world::NetnsId;
 
 /// A request and its reply. For TCP that is the handshake, and then data in both directions.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +30,8 @@ pub struct Call {
 pub enum Origin {
     /// A socket of the node itself.
     Node,
+    /// A socket of this pod.
+    Pod(NetnsId),
     /// A socket of the pod behind this interface of the node, or else another machine that it leads to. With the source
     /// MAC address of that machine's frames, and the tunnel that they come in.
     Link { link: IfIndex, mac: Option<Mac>, tunnel: Option<Tunnel> },
@@ -44,9 +49,29 @@ pub struct Intent {
     pub pod_networks: Vec<IpNet>,
     /// Other nodes' pods are reached through a tunnel.
     pub has_pod_tunnel: bool,
+    /// Only the network is in question, so whichever port of a pod the call reaches is taken to have a listener.
+    pub assumes_listener: bool,
+    /// The service is taken to have this backend in place of the one that its rules pick.
+    pub stand_in: Option<Endpoint>,
 }
 
 impl Intent {
+    /// What a node's facts make one expect of a call that begins there.
+    pub fn of(facts: &Facts, call: Tuple) -> Self {
+        let (called, pods) = (call.destination(), facts.pod_networks(call.dst));
+        // A NodePort's address is a node's, and a load balancer's may be a machine's.
+        let service =
+            facts.service_at(called).filter(|it| it.port(called.port, called.proto.0).is_some());
+        let cluster_ip = service
+            .and_then(|it| it.addresses.iter().find(|own| own.is_ipv6() == call.dst.is_ipv6()));
+        Self {
+            is_service: cluster_ip == Some(&call.dst),
+            pod_networks: pods.nets.clone(),
+            has_pod_tunnel: !pods.tunnels.is_empty(),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn is_pod(&self, address: IpAddr) -> bool {
         self.pod_networks.iter().any(|net| net.contains(&address))
     }

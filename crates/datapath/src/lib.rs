@@ -9,6 +9,7 @@
 
 mod call;
 mod compare;
+mod excerpt;
 mod fib;
 mod path;
 mod prediction;
@@ -22,7 +23,7 @@ mod world;
 pub use call::{Call, Intent, Origin};
 pub use compare::{Observed, ObservedEnd, first_difference};
 pub use path::{Obstacle, Path, Step, StepKind, Verdict};
-pub use search::find_culprit;
+pub use search::{find_culprit, find_culprit_of_path};
 pub use sighting::{Sighting, SightingStart, explain};
-pub use simulate::simulate;
+pub use simulate::{simulate, simulate_each_backend, simulate_like};
 pub use world::{DeviceId, NetnsId, World};

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    finding::{Failure, RuleEffect},
+    finding::{Failure, Prediction, QuotedRule, RuleEffect},
     net::{Direction, IfIndex, Mac, Tuple},
     ruleset::{ChainId, NfHook},
     snapshot::SysctlKey,
@@ -11,7 +11,8 @@ use tracer_model::{
 
 use crate::{
     fib::FibResult,
-    world::{DeviceId, NetnsId},
+    prediction,
+    world::{DeviceId, NetnsId, World},
 };
 
 #[derive(Clone, Debug)]
@@ -27,6 +28,29 @@ pub struct Path {
 }
 
 impl Path {
+    /// How and where it fails, if it does.
+    pub fn prediction(&self, world: &World) -> Option<Prediction> {
+        prediction::of(world, self)
+    }
+
+    /// The rule or policy that drops the packet.
+    pub fn quote_dropping_rule(&self, world: &World) -> Option<QuotedRule> {
+        self.dropping_rule().map(|at| world.quote(at.chain, world.rule(at)))
+    }
+
+    /// The rule behind one of the request's NAT steps. IPVS has none.
+    pub fn quote_nat_rule(&self, world: &World, step: &Step) -> Option<QuotedRule> {
+        self.reads.iter().find_map(|read| match (read, &step.kind) {
+            (Read::Fired(at, RuleEffect::Dnat { .. }), StepKind::Dnat)
+            | (Read::Fired(at, RuleEffect::Snat), StepKind::Snat)
+                if at.chain.ns == step.ns =>
+            {
+                Some(world.quote(at.chain, world.rule(*at)))
+            }
+            _ => None,
+        })
+    }
+
     /// The rule or policy that ended it.
     pub(crate) fn dropping_rule(&self) -> Option<RuleRef> {
         self.verdict.failure().filter(|it| **it == Failure::RuleDrop)?;
@@ -62,9 +86,11 @@ impl Verdict {
 pub enum Obstacle {
     /// A part of the snapshot.
     Unread(&'static str),
-    /// This interface's driver, or a BPF program or tc action on it.
+    /// This interface's driver, or a tc action on it.
     Interface(String),
-    Rule,
+    /// A third-party BPF program on this interface.
+    Program(String),
+    Rule(Box<QuotedRule>),
     Route,
     Ipsec,
     /// There are more forks or hops than are followed.

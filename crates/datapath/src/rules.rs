@@ -1,5 +1,7 @@
 //! What can be told of a netfilter rule without a packet: where it is, what it asks for, and who wrote it.
 
+use std::net::IpAddr;
+
 use tracer_model::{
     finding::{Owner, QuotedRule},
     rule::{Backend, Family},
@@ -37,6 +39,21 @@ impl World {
     /// `None` for a policy.
     pub(crate) fn rule(&self, at: RuleRef) -> Option<&NfRule> {
         self.chain(at.chain).rules.get(at.index?)
+    }
+
+    /// Whether one of kube-proxy's chains for a single service tests for this destination. That shows an address to be a
+    /// service's though the jump to the chain is lost.
+    pub fn has_service_chain_for(&self, address: IpAddr) -> bool {
+        let names_it = |test: &Match| {
+            test.as_network(address.is_ipv6())
+                == Some((PacketEnd::Destination, Op::Eq, address.into()))
+        };
+        let chains = self.roots().flat_map(|ns| self.tables(ns)).flat_map(|table| &table.chains);
+        chains
+            .filter(|chain| {
+                ["KUBE-SVC-", "KUBE-SVL-", "service-"].iter().any(|it| chain.name.starts_with(it))
+            })
+            .any(|chain| chain.rules.iter().flat_map(NfRule::tests).any(names_it))
     }
 
     pub(crate) fn is_nfqueue(&self, at: RuleRef) -> bool {

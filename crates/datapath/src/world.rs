@@ -24,7 +24,7 @@ impl NetnsId {
         self.netns == 0
     }
 
-    pub(crate) fn root(self) -> Self {
+    pub fn root(self) -> Self {
         Self::of_node(self.node)
     }
 
@@ -62,24 +62,21 @@ impl World {
         Arc::make_mut(&mut self.nodes[ns.node].1[ns.netns])
     }
 
-    pub(crate) fn roots(&self) -> impl Iterator<Item = NetnsId> + use<> {
+    pub fn roots(&self) -> impl Iterator<Item = NetnsId> + use<> {
         (0..self.nodes.len()).map(NetnsId::of_node)
     }
 
-    pub(crate) fn namespaces(&self) -> impl Iterator<Item = NetnsId> {
+    pub fn namespaces(&self) -> impl Iterator<Item = NetnsId> {
         let of_node =
             |node: usize| (0..self.nodes[node].1.len()).map(move |netns| NetnsId { node, netns });
         (0..self.nodes.len()).flat_map(of_node)
     }
 
-    pub(crate) fn pods_of(&self, node: usize) -> impl Iterator<Item = NetnsId> + use<> {
+    pub fn pods_of(&self, node: usize) -> impl Iterator<Item = NetnsId> + use<> {
         (1..self.nodes[node].1.len()).map(move |netns| NetnsId { node, netns })
     }
 
-    pub(crate) fn devices(
-        &self,
-        ns: NetnsId,
-    ) -> impl Iterator<Item = (DeviceId, &Interface)> + Clone {
+    pub fn devices(&self, ns: NetnsId) -> impl Iterator<Item = (DeviceId, &Interface)> + Clone {
         self[ns].interfaces.iter().map(move |interface| (ns.device(interface.index), interface))
     }
 
@@ -88,7 +85,7 @@ impl World {
         self.nodes.get(at.ns.node)?.1.get(at.ns.netns)?.interface(at.link)
     }
 
-    pub(crate) fn name(&self, at: DeviceId) -> String {
+    pub fn name(&self, at: DeviceId) -> String {
         self.interface(at).map_or_else(|| format!("if{}", at.link.get()), |it| it.name.clone())
     }
 
@@ -98,15 +95,12 @@ impl World {
         Some(at.ns.resolve(other)).filter(|&other| self.interface(other).is_some())
     }
 
-    pub(crate) fn bridge_of(&self, port: DeviceId) -> Option<DeviceId> {
+    pub fn bridge_of(&self, port: DeviceId) -> Option<DeviceId> {
         let master = port.ns.device(self.interface(port)?.master?);
         matches!(self.interface(master)?.device, Device::Bridge { .. }).then_some(master)
     }
 
-    pub(crate) fn ports(
-        &self,
-        bridge: DeviceId,
-    ) -> impl Iterator<Item = (DeviceId, &Interface)> + Clone {
+    pub fn ports(&self, bridge: DeviceId) -> impl Iterator<Item = (DeviceId, &Interface)> + Clone {
         self.devices(bridge.ns).filter(move |(_, port)| port.master == Some(bridge.link))
     }
 
@@ -141,10 +135,7 @@ impl World {
     }
 
     /// Every interface that has the address, other than as a loopback address.
-    pub(crate) fn holders(
-        &self,
-        address: IpAddr,
-    ) -> impl Iterator<Item = (DeviceId, &InterfaceAddress)> {
+    pub fn holders(&self, address: IpAddr) -> impl Iterator<Item = (DeviceId, &InterfaceAddress)> {
         self.namespaces().flat_map(move |ns| {
             let own = self[ns]
                 .addresses
@@ -154,7 +145,7 @@ impl World {
         })
     }
 
-    pub(crate) fn pod_with(&self, address: IpAddr) -> Option<DeviceId> {
+    pub fn pod_with(&self, address: IpAddr) -> Option<DeviceId> {
         self.holders(address).map(|(at, _)| at).find(|at| !at.ns.is_node())
     }
 
@@ -165,7 +156,7 @@ impl World {
             .map(|(at, _)| at)
     }
 
-    pub(crate) fn place(&self, ns: NetnsId) -> Place {
+    pub fn place(&self, ns: NetnsId) -> Place {
         let outer =
             self.devices(ns).find_map(|(at, _)| self.peer(at).filter(|peer| peer.ns.is_node()));
         let own = || self.devices(ns).map(|(at, _)| at).last();

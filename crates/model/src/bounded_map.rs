@@ -8,6 +8,12 @@ use rustc_hash::FxBuildHasher;
 /// Holds the `N` entries that were inserted or used last. It allocates as it fills, since most stay nearly empty.
 pub struct BoundedMap<K, V, const N: usize>(LruCache<K, V, FxBuildHasher>);
 
+impl<K: Clone + Hash + Eq, V: Clone, const N: usize> Clone for BoundedMap<K, V, N> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<K: Eq + Hash, V, const N: usize> Default for BoundedMap<K, V, N> {
     fn default() -> Self {
         // Given its capacity at once, the cache would allocate its whole hash table.

@@ -193,6 +193,11 @@ impl Endpoint {
         Self { address, port: if proto.has_ports() { port } else { 0 }, proto }
     }
 
+    /// What an echo request to the address goes to.
+    pub fn echo(address: IpAddr) -> Self {
+        Self::new(address, 0, if address.is_ipv6() { Proto::ICMP6 } else { Proto::ICMP })
+    }
+
     pub fn socket(self) -> SocketAddr {
         SocketAddr::new(self.address, self.port)
     }

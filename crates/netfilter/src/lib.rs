@@ -17,12 +17,15 @@ mod packet;
 pub mod print;
 mod ruleset;
 mod service;
+mod summary;
 
 pub use kube::DISPATCH_CHAINS;
 pub use model::{ChainId, Handle, Ipset, Ipsets, NfHook, NfTable, Set};
 pub use packet::{CtState, PacketInfo};
 pub use ruleset::{
     Counter, CounterId, CounterState, DropOrigin, LikelyDnat, Ruleset, TracedRule, TracedVerdict,
+    excerpt,
 };
 pub use service::{ProxyMode, ServiceFrontend};
+pub use summary::RulesSummary;
 use tracer_model::ruleset as model;

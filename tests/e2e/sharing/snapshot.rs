@@ -260,7 +260,7 @@ fn rules_select_the_same(
         .filter(|(src, dst)| src.is_ipv6() == dst.is_ipv6())
         .map(|(src, dst)| Tuple { proto: Proto::TCP, src, sport: 9, dst, dport: 80 })
         .collect();
-    let bare = Snapshot { calls: calls.clone(), namespaces: Vec::new() };
+    let bare = Snapshot { is_whole: false, calls: calls.clone(), namespaces: Vec::new() };
     let Some(Record::Snapshot(_, replaced)) =
         anonymizer.record(Record::Snapshot(Default::default(), Arc::new(bare)))
     else {

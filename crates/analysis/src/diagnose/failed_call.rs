@@ -9,7 +9,7 @@ use tracer_model::{facts::RouteQuery, finding::Cause, net::Proto};
 use super::case::Case;
 use crate::{
     candidate::Candidate,
-    culprit::{CallStart, FailedCall, intent},
+    culprit::{CallStart, FailedCall},
     flow::Disposition,
 };
 
@@ -50,7 +50,7 @@ impl Case<'_> {
     pub(super) fn intent(&self) -> Intent {
         Intent {
             needs_masquerade: self.needs_masquerade(),
-            ..intent(self.facts, self.ends().original)
+            ..Intent::of(self.facts, self.ends().original)
         }
     }
 

@@ -6,7 +6,7 @@
 use std::iter;
 
 use tracer_model::{
-    finding::{Cause, Code, Culprit, Failure, FindingId, Flaw, Prediction, Remark, RuleEffect},
+    finding::{Cause, Code, Culprit, Failure, FindingId, Flaw, Prediction, Remark},
     rule::Basis,
 };
 
@@ -112,14 +112,7 @@ impl FindingTable {
 fn predicted_code(culprit: &Culprit, cause: &Cause, is_seen: bool) -> Option<Code> {
     let failure = culprit.prediction.as_ref().map(|it| &it.failure);
     let code = match &culprit.flaw {
-        Flaw::AddressTwice { .. } | Flaw::SubnetTwice { .. } => {
-            return Some(Code::DuplicateAddress);
-        }
-        Flaw::Rule { effect: RuleEffect::Dnat { hides_listener: true }, .. }
-            if culprit.place.pod.is_none() =>
-        {
-            return Some(Code::ListenerShadowed);
-        }
+        _ if culprit.own_code().is_some() => return culprit.own_code(),
         _ if names_other_neighbour(cause, culprit) => return Some(Code::NeighbourFailed),
         // The snapshot shows more than the facts did.
         _ if matches!(cause, Cause::Predicted(_))

@@ -4,8 +4,8 @@ use tracer_model::{
     facts::link_sysctl,
     record::{
         Address, Fact, FdbEntry, IpRule, Limiter, Link, LinkKind, Neighbour, NeighbourState,
-        NextHop, OvsState, PodNetns, RealServer, Route, StackedLink, TunnelDrop, VirtualService,
-        XdpDrops,
+        NextHop, OvsState, OwnCall, PodNetns, RealServer, Route, StackedLink, TunnelDrop,
+        VirtualService, XdpDrops,
     },
 };
 
@@ -55,6 +55,9 @@ impl Anonymizer {
             | Fact::ClockOffset(_)
             | Fact::XdpDrops(XdpDrops { link: _, count: _ }) => fact,
             Fact::PodsRoutableFrom(peer) => Fact::PodsRoutableFrom(self.address(peer)),
+            Fact::OwnCall(OwnCall { purpose, tuple, result, full_size }) => {
+                Fact::OwnCall(OwnCall { purpose, tuple: self.tuple(tuple), result, full_size })
+            }
             Fact::MappedService(service) => Fact::MappedService(self.mapped_service(service)),
             Fact::WireGuard(route) => Fact::WireGuard(self.wireguard_route(route)),
             Fact::TunnelDrop(TunnelDrop { time, outer, is_inbound, dropped }) => {

@@ -21,8 +21,9 @@ const U32_BEFORE: usize = 16;
 const U32_AFTER: usize = 44;
 
 impl Anonymizer {
-    pub(super) fn snapshot(&self, Snapshot { calls, namespaces }: &Snapshot) -> Snapshot {
+    pub(super) fn snapshot(&self, Snapshot { calls, is_whole, namespaces }: &Snapshot) -> Snapshot {
         Snapshot {
+            is_whole: *is_whole,
             calls: calls.iter().map(|&call| self.tuple(call)).collect(),
             namespaces: namespaces
                 .iter()

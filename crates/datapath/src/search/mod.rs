@@ -48,7 +48,11 @@ struct Search<'a> {
 
 /// `None` if the model and the trace part, or nothing in the snapshots accounts for the failure.
 pub fn find_culprit(world: &World, call: &Call, observed: &Observed) -> Option<Culprit> {
-    let path = observed.pick(world, simulate(world, call))?;
+    find_culprit_of_path(world, call, observed.pick(world, simulate(world, call))?)
+}
+
+/// The same for one of the call's paths, with no trace to hold it against.
+pub fn find_culprit_of_path(world: &World, call: &Call, path: Path) -> Option<Culprit> {
     let baseline = Trial { world: without_effects(world, &path), path, changes: Vec::new() };
     let mut search = Search { call, baseline, trials_left: MAX_TRIALS };
     let prediction = prediction::of(world, &search.baseline.path);

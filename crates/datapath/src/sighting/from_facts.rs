@@ -49,7 +49,7 @@ pub(super) fn world(facts: &Facts, sighting: &Sighting) -> Option<World> {
     }
     let namespaces = [node].into_iter().chain(pod.map(|(_, (_, pod))| pod)).map(Arc::new).collect();
     let mut world = World::default();
-    world.add("", &Snapshot { calls: Vec::new(), namespaces })?;
+    world.add("", &Snapshot { calls: Vec::new(), is_whole: false, namespaces })?;
     Some(world)
 }
 

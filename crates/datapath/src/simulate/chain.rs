@@ -176,7 +176,7 @@ impl<'a> Simulation<'a> {
                         if self.searches_volatile_set(rule, test)
                             && self.forks.guess(site.fork) =>
                     {
-                        return Err(Stop::Unknown(traversal.hook.ns, Obstacle::Rule));
+                        return Err(self.cannot_follow(site.rule));
                     }
                     Truth::Maybe if is_random => self.forks.chance(site.fork, 2) == 0,
                     Truth::Maybe => self.forks.guess(site.fork),
@@ -209,7 +209,7 @@ impl<'a> Simulation<'a> {
             }
             &Statement::Tproxy(port) => return self.run_tproxy(traversal, rule, port),
             Statement::ClobberMark(_) | Statement::Unmodelled => {
-                return Err(Stop::Unknown(traversal.hook.ns, Obstacle::Rule));
+                return Err(self.cannot_follow(site.rule));
             }
             Statement::Notrack | Statement::Comment(_) | Statement::Preformatted(_) => {}
         }
@@ -262,6 +262,11 @@ impl<'a> Simulation<'a> {
         Stop::Fails(rule.chain.ns, Failure::RuleDrop)
     }
 
+    pub(super) fn cannot_follow(&self, rule: RuleRef) -> Stop {
+        let quoted = self.world.quote(rule.chain, self.world.rule(rule));
+        Stop::Unknown(rule.chain.ns, Obstacle::Rule(Box::new(quoted)))
+    }
+
     /// The position of the element that a map gives.
     pub(super) fn search(
         &mut self,
@@ -284,7 +289,7 @@ impl<'a> Simulation<'a> {
                 let branches = found.elements.len() + usize::from(any == Truth::Maybe);
                 Ok(found.elements.get(self.forks.chance(site.fork, branches)).copied())
             }
-            _ => Err(Stop::Unknown(traversal.hook.ns, Obstacle::Rule)),
+            _ => Err(self.cannot_follow(site.rule)),
         }
     }
 }

@@ -80,7 +80,8 @@ impl Simulation<'_> {
         let Some(service) = service.filter(|_| can_begin) else { return Ok(None) };
         let mut servers: Vec<_> =
             service.servers.iter().filter(|it| it.weight > 0).map(|it| it.address).collect();
-        if let Some(known) = self.call.backend.filter(|it| servers.contains(it)) {
+        let known = self.call.backend.filter(|it| servers.contains(it));
+        if let Some(known) = self.call.intent.stand_in.or(known) {
             servers = vec![known];
         }
         let picked = servers.get(self.forks.chance(Fork::RealServer(ns), servers.len()));

@@ -194,7 +194,7 @@ impl Simulation<'_> {
         interface: &Interface,
     ) -> Result<(), Stop> {
         match interface.has_program && self.forks.guess(Fork::Program(at)) {
-            true => Err(Stop::Unknown(at.ns, Obstacle::Interface(interface.name.clone()))),
+            true => Err(Stop::Unknown(at.ns, Obstacle::Program(interface.name.clone()))),
             false => Ok(()),
         }
     }

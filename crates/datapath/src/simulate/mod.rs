@@ -42,21 +42,33 @@ use crate::{
 
 const MAX_RUNS: usize = 1024;
 const MAX_PATHS: usize = 64;
+/// For a call that is followed to each backend of a large service.
+const MAX_BACKEND_PATHS: usize = 1024;
 
 /// Every path that the call can take. If there are too many, the last is unknown.
 pub fn simulate(world: &World, call: &Call) -> Vec<Path> {
     simulate_pinned(world, call, &[])
 }
 
+/// The same, with room for each backend of a large service.
+pub fn simulate_each_backend(world: &World, call: &Call) -> Vec<Path> {
+    all_paths(world, call, &[], None, MAX_BACKEND_PATHS)
+}
+
+/// The paths that make the same choices as another call's path, such as its backend.
+pub fn simulate_like(world: &World, call: &Call, like: &Path) -> Vec<Path> {
+    simulate_pinned(world, call, &like.choices)
+}
+
 /// The paths that take the given branches wherever they come to those forks.
 pub(crate) fn simulate_pinned(world: &World, call: &Call, pinned: &[(Fork, usize)]) -> Vec<Path> {
-    all_paths(world, call, pinned, None)
+    all_paths(world, call, pinned, None, MAX_PATHS)
 }
 
 pub(crate) fn simulate_sighting(world: &World, sighting: &Sighting) -> Vec<Path> {
     let (tuple, intent) = (sighting.before_nat, sighting.intent.clone());
     let call = Call { node: 0, origin: Origin::Node, tuple, backend: None, data: None, intent };
-    all_paths(world, &call, &[], Some(sighting))
+    all_paths(world, &call, &[], Some(sighting), MAX_PATHS)
 }
 
 fn all_paths(
@@ -64,6 +76,7 @@ fn all_paths(
     call: &Call,
     pinned: &[(Fork, usize)],
     sighting: Option<&Sighting>,
+    max_paths: usize,
 ) -> Vec<Path> {
     let (mut paths, mut script) = (Vec::new(), Vec::new());
     for _ in 0..MAX_RUNS {
@@ -91,7 +104,7 @@ fn all_paths(
         }));
         match forks.next_script() {
             None => return paths,
-            Some(_) if paths.len() >= MAX_PATHS => break,
+            Some(_) if paths.len() >= max_paths => break,
             Some(next) => script = next,
         }
     }

@@ -105,10 +105,15 @@ impl Simulation<'_> {
     ) -> Result<(), Stop> {
         let (is_source, forks) = (hook.is_source_nat(), self.forks.count());
         for &chain in chains {
-            let ChainEnd::Translate(to) = self.run_base_chain(hook, chain, skb)? else { continue };
+            let ChainEnd::Translate(mut to) = self.run_base_chain(hook, chain, skb)? else {
+                continue;
+            };
+            let picks_backend = !is_source && hook.ns == NetnsId::of_node(self.call.node);
+            if let Some(backend) = self.call.intent.stand_in.filter(|_| picks_backend) {
+                (to.dst, to.dport) = (backend.address, backend.port);
+            }
             let entry = &mut self.entries[index];
             entry.translated = with_end(entry.translated, to, is_source);
-            let picks_backend = !is_source && hook.ns == NetnsId::of_node(self.call.node);
             let is_by_chance = self.forks.count() > forks;
             let is_other = self.call.backend.is_some_and(|known| known != to.destination());
             return if picks_backend && is_by_chance && is_other {

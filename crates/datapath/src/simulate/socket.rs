@@ -94,8 +94,10 @@ impl Simulation<'_> {
 
     fn client(&mut self) -> Result<CallEnd, Stop> {
         let node = NetnsId::of_node(self.call.node);
-        let Origin::Link { link, mac, tunnel } = self.call.origin else {
-            return self.connect(node);
+        let (link, mac, tunnel) = match self.call.origin {
+            Origin::Link { link, mac, tunnel } => (link, mac, tunnel),
+            Origin::Pod(pod) => return self.connect(pod),
+            Origin::Node | Origin::Solicitation { .. } => return self.connect(node),
         };
         let (at, source) = (node.device(link), self.call.tuple.src);
         let own_pod = self.world.pod_with(source).map(|it| it.ns).filter(|ns| ns.node == node.node);
@@ -206,7 +208,7 @@ impl Simulation<'_> {
                     Some(listener) => {
                         !listener.is_on_one_link || self.forks.guess(Fork::Listener(ns))
                     }
-                    None => false,
+                    None => self.call.intent.assumes_listener && !ns.is_node(),
                 }
             }
         };

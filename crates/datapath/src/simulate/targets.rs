@@ -68,8 +68,7 @@ impl Simulation<'_> {
         else {
             return Ok(Next::Rule);
         };
-        let word =
-            value.word(field.width(ipv6)).ok_or(Stop::Unknown(traversal.hook.ns, Obstacle::Rule));
+        let word = value.word(field.width(ipv6)).ok_or_else(|| self.cannot_follow(rule));
         let skb = &mut *traversal.skb;
         let alterable = |skb: &Skb| (skb.tuple, skb.ttl, skb.src_mac, skb.dst_mac, skb.state);
         let before = alterable(skb);
@@ -108,7 +107,7 @@ impl Simulation<'_> {
                 skb.state.packet_type = PacketType::from_number(word?.as_byte())
             }
             PacketField::Payload { layer: Layer::Link, .. } => {
-                return Err(Stop::Unknown(traversal.hook.ns, Obstacle::Rule));
+                return Err(self.cannot_follow(rule));
             }
             _ => {}
         }
@@ -170,7 +169,7 @@ impl Simulation<'_> {
                 port = to.map(|it| it.port()).filter(|it| *it != 0).or(port);
                 to.map(|it| it.ip())
             }
-            (Some(_), _) => return Err(Stop::Unknown(hook.ns, Obstacle::Rule)),
+            (Some(_), _) => return Err(self.cannot_follow(site.rule)),
             (None, NatKind::Dnat | NatKind::Snat) => Some(match nat.addresses {
                 Some(range) => self.pick_address(site, range)?,
                 None => old.address,

@@ -80,6 +80,8 @@ impl Facts {
             Fact::Programs(link, all) => drop(self.programs.insert(*link, all.clone())),
             Fact::SocketPrograms => self.has_socket_programs = true,
             Fact::PacketsOnly => self.is_packets_only = true,
+            // It says nothing of the node.
+            Fact::OwnCall(_) => {}
             Fact::ClockOffset(offset) => self.clock_offset = *offset,
             Fact::MappedService(service) => {
                 self.mapped_services.insert(service.address, service.clone())

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// One network namespace: the node's, or inside [`PodFacts`] a pod's.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Facts {
     pub(super) links: FxHashMap<IfIndex, Link>,
     /// Each of the node's addresses, on every interface that has it.
@@ -57,12 +57,14 @@ pub struct Facts {
 }
 
 /// A pod's network namespace, in a form that answers the same questions as the node's.
+#[derive(Clone)]
 pub struct PodFacts {
     pub pod_netns: PodNetns,
     pub facts: Box<Facts>,
 }
 
 /// The address ranges of pods, in one IP family.
+#[derive(Clone)]
 pub struct PodNetworks {
     pub nets: Vec<IpNet>,
     /// They cover other nodes' pods too, so that an address outside them is no pod's.

@@ -5,7 +5,9 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use ipnet::IpNet;
 use strum::{EnumDiscriminants, EnumIter};
 
-use super::{change::Change, code::Code, detail::*, failure::Prediction};
+use super::{
+    change::Change, code::Code, detail::*, failure::Prediction, simulated::SimulatedFailure,
+};
 use crate::{
     cluster::{self, ObjectName, ServicePort},
     decision::Engine,
@@ -287,6 +289,8 @@ pub enum Cause {
     Predicted(Box<Prediction>),
     /// The finding's culprit gives it this code. The model has the call fail so, or only leave and not be answered.
     OfCulprit(Code, Option<Box<Prediction>>),
+    /// No packet was sent, so its finding has no witness.
+    Simulated(Box<SimulatedFailure>),
 
     /// `count` is how often the same thing has changed during the trace.
     NodeChanged {

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use super::Prediction;
+use super::{Code, Prediction};
 use crate::{
     cluster::ObjectName,
     net::{Direction, Mac},
@@ -19,6 +19,21 @@ pub struct Culprit {
     pub prediction: Option<Prediction>,
     /// The simulated call works once these have been run.
     pub remedy: Option<Remedy>,
+}
+
+impl Culprit {
+    /// The code for a flaw that is a kind of fault by itself, however the packet is then lost.
+    pub fn own_code(&self) -> Option<Code> {
+        match self.flaw {
+            Flaw::AddressTwice { .. } | Flaw::SubnetTwice { .. } => Some(Code::DuplicateAddress),
+            Flaw::Rule { effect: RuleEffect::Dnat { hides_listener: true }, .. }
+                if self.place.pod.is_none() =>
+            {
+                Some(Code::ListenerShadowed)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// A node's network namespace, or that of one of its pods.

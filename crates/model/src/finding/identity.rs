@@ -115,6 +115,7 @@ impl Cause {
             NeverArrived { guess, .. } => guess.code(),
             Predicted(prediction) => prediction.failure.code(),
             OfCulprit(code, _) => *code,
+            Simulated(failure) => failure.code,
             NodeChanged { .. } => Code::NodeAddressChanged,
         }
     }
@@ -200,7 +201,7 @@ impl Cause {
             }
             NoReply { receiver, .. } => Subject::Endpoint(receiver.at),
             Predicted(prediction) => predicted_subject(prediction, witness),
-            OfCulprit(..) | NoSuchPort { .. } | OutsidePodNetwork { .. } => service,
+            OfCulprit(..) | Simulated(_) | NoSuchPort { .. } | OutsidePodNetwork { .. } => service,
             PortClosed { .. } => backend,
             PortsExhausted { wanted, .. } => Subject::Endpoint(wanted.destination()),
             EntryStale { .. } => Subject::Backend(witness.service.at, witness.backend.at),

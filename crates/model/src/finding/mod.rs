@@ -12,6 +12,7 @@ mod culprit;
 mod detail;
 mod failure;
 mod identity;
+mod simulated;
 mod witness;
 
 use std::{fmt, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
@@ -25,6 +26,7 @@ pub use detail::*;
 pub use failure::{Failure, PathInput, Prediction};
 pub use identity::Subject;
 use serde::{Deserialize, Serialize};
+pub use simulated::{FailureDetail, SimulatedFailure};
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
 
 use crate::{
@@ -101,6 +103,16 @@ pub enum DestinationRank {
     Retried,
     /// A service's port, or anything else that has been seen to answer.
     Service,
+}
+
+impl Finding {
+    /// The client, what it called and where DNAT sent that, if the finding is about a call.
+    pub fn ends(&self) -> Option<[&NamedEndpoint; 3]> {
+        match (&self.cause, &self.witness) {
+            (Cause::Simulated(call), _) => Some([&call.client, &call.service, &call.backend]),
+            (_, witness) => witness.as_ref().map(|it| [&it.client, &it.service, &it.backend]),
+        }
+    }
 }
 
 /// A flow that was answered, though a cause inferred from silence says that it could not be.

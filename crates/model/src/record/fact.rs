@@ -11,6 +11,7 @@ use super::{
     netns::Redirect,
     observation::TunnelDrop,
     ovs::{LoadBalancer, OvsState},
+    own_call::OwnCall,
     program::{BpfProgram, MappedService, XdpDrops},
     socket::Sockets,
 };
@@ -70,6 +71,8 @@ pub enum Fact {
     /// This machine outside the cluster needs no masquerade. That is inferred from a conntrack entry in which
     /// it, or one like it, has answered a pod's own address.
     PodsRoutableFrom(IpAddr),
+    /// viptrace has made this call itself.
+    OwnCall(OwnCall),
     /// The wall clock has been stepped, or the machine was suspended.
     ClockOffset(ClockOffset),
     /// The trace is an ordinary packet capture, which says nothing of the node.

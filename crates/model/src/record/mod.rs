@@ -22,6 +22,7 @@ mod neighbour;
 mod netns;
 mod observation;
 mod ovs;
+mod own_call;
 mod program;
 mod socket;
 
@@ -34,6 +35,7 @@ pub use neighbour::*;
 pub use netns::*;
 pub use observation::*;
 pub use ovs::*;
+pub use own_call::*;
 pub use program::*;
 use serde::{Deserialize, Serialize};
 pub use socket::*;

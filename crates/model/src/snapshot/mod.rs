@@ -1,6 +1,7 @@
 //! The snapshot: all that the kernel consults on a packet's path, in the node's network namespace and in its pods'.
 //!
-//! Facts follow a part of the node all the time. A snapshot is whole, and is taken only when a call seems to fail.
+//! Facts follow a part of the node all the time. A snapshot is of one moment. A trace takes one when a call seems to
+//! fail, and `why` and `check` take a whole one.
 
 mod interface;
 mod netns;
@@ -19,6 +20,9 @@ use crate::net::Tuple;
 pub struct Snapshot {
     /// The packets that it was taken for. Of a large node, it holds only what those can meet.
     pub calls: Vec<Tuple>,
+    /// It was taken for no call in particular, and holds every pod, route and rule.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_whole: bool,
     /// The node's own comes first.
     pub namespaces: Vec<Arc<Netns>>,
 }

@@ -3,7 +3,10 @@
 //! A rule is left out only if it asks for one particular address, port or pod interface, and that is not among those
 //! wanted. Chains that only such rules lead to go with them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use tracer_model::rule::Family;
@@ -27,28 +30,48 @@ impl Ruleset {
         scope: &mut PacketScope,
         other_pods: &BTreeSet<String>,
     ) -> RulesetExcerpt {
-        let surveys: Vec<_> = self.tables().map(TableSurvey::of).collect();
-        for _ in 0..ROUNDS {
-            let before = scope.clone();
-            let selector = Selector { scope: &before, other_pods };
-            for survey in &surveys {
-                // The backends of another service's orphan are none of these packets'.
-                let orphans = selector.orphans(survey).filter(|(rank, _)| *rank != Rank::Unrelated);
-                add_nat_targets(&selector.table(survey, orphans), scope);
-            }
-            if *scope == before {
-                break;
-            }
-        }
-        let selector = Selector { scope, other_pods };
-        let tables: Vec<_> =
-            surveys.iter().map(|it| selector.table(it, selector.orphans(it))).collect();
-        let ipsets = selector.ipsets(&self.ipsets, &tables);
-        let is_whole = tables.iter().map(size).eq(self.tables().map(size))
-            && ipsets.iter().all(|(name, set)| self.ipsets.get(name) == Some(set));
-        let recorded = || PacketScope { other_pods: other_pods.clone(), ..scope.clone() };
-        RulesetExcerpt { tables, ipsets, scope: (!is_whole).then(recorded) }
+        excerpt(self.tables(), &self.ipsets, scope, other_pods)
     }
+
+    /// All of it, in the form that a snapshot holds.
+    pub fn into_whole(mut self) -> RulesetExcerpt {
+        self.nft_tables.append(&mut self.legacy_tables);
+        RulesetExcerpt {
+            tables: self.nft_tables,
+            ipsets: Arc::unwrap_or_clone(self.ipsets),
+            scope: None,
+        }
+    }
+}
+
+/// [`Ruleset::excerpt`], for the tables of a whole snapshot.
+pub fn excerpt<'a>(
+    all: impl Iterator<Item = &'a NfTable> + Clone,
+    all_ipsets: &Ipsets,
+    scope: &mut PacketScope,
+    other_pods: &BTreeSet<String>,
+) -> RulesetExcerpt {
+    let surveys: Vec<_> = all.clone().map(TableSurvey::of).collect();
+    for _ in 0..ROUNDS {
+        let before = scope.clone();
+        let selector = Selector { scope: &before, other_pods };
+        for survey in &surveys {
+            // The backends of another service's orphan are none of these packets'.
+            let orphans = selector.orphans(survey).filter(|(rank, _)| *rank != Rank::Unrelated);
+            add_nat_targets(&selector.table(survey, orphans), scope);
+        }
+        if *scope == before {
+            break;
+        }
+    }
+    let selector = Selector { scope, other_pods };
+    let tables: Vec<_> =
+        surveys.iter().map(|it| selector.table(it, selector.orphans(it))).collect();
+    let ipsets = selector.ipsets(all_ipsets, &tables);
+    let is_whole = tables.iter().map(size).eq(all.clone().map(size))
+        && ipsets.iter().all(|(name, set)| all_ipsets.get(name) == Some(set));
+    let recorded = || PacketScope { other_pods: other_pods.clone(), ..scope.clone() };
+    RulesetExcerpt { tables, ipsets, scope: (!is_whole).then(recorded) }
 }
 
 fn size(table: &NfTable) -> usize {

@@ -1,6 +1,5 @@
 //! The rules of one network namespace, and the questions that they answer.
 
-mod audit;
 mod counters;
 mod drop;
 mod excerpt;
@@ -20,6 +19,7 @@ use tracer_model::rule::{Backend, Family, Generation, Rule};
 pub use self::{
     counters::{Counter, CounterId, CounterState},
     drop::DropOrigin,
+    excerpt::excerpt,
     observed::{TracedRule, TracedVerdict},
     redirect::LikelyDnat,
 };
@@ -28,7 +28,7 @@ use crate::{
     eval::{Evaluator, PacketView, Partial, Walk},
     kube,
     model::{Base, ChainId, Ipsets, Match, NfTable},
-    print,
+    print, summary,
 };
 
 /// The netfilter rules of one network namespace at one moment, as plain data.
@@ -71,12 +71,7 @@ impl Ruleset {
 
     /// Each backend that has a table, with its number of rules.
     pub fn backends(&self) -> Vec<(Backend, usize)> {
-        let count = |backend| {
-            let tables = self.tables().filter(|table| table.backend == backend);
-            Some((backend, tables.map(NfTable::rule_count).reduce(|a, b| a + b)?))
-        };
-        let all = [Backend::IptablesNft, Backend::IptablesLegacy, Backend::Nftables];
-        all.into_iter().filter_map(count).collect()
+        summary::rule_counts(self.tables())
     }
 
     /// Every rule of a backend, in print.

@@ -12,7 +12,7 @@ use super::{
 
 pub(super) fn add(wording: &mut Wording, finding: &Finding) {
     let Some(culprit) = finding.culprit.as_deref() else {
-        wording.culprit = seen_culprit::culprit(finding);
+        wording.culprit = wording.culprit.take().or_else(|| seen_culprit::culprit(finding));
         let remedy = |commands: Vec<Vec<_>>| RemedyText {
             node: finding.seen_on.clone(),
             commands: commands.iter().map(|words| shell_line(words)).collect(),

@@ -20,6 +20,8 @@ use tracer_model::{
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub(crate) enum EvidenceLabel {
+    /// The call that was simulated.
+    Call,
     /// What packets did.
     Seen,
     /// A sysctl, route or interface of the node, or an object of the cluster.

@@ -67,7 +67,7 @@ impl Draft<'_> {
     }
 }
 
-fn input(input: &PathInput, is_in_pod: bool) -> String {
+pub(super) fn input(input: &PathInput, is_in_pod: bool) -> String {
     let whose = if is_in_pod { "the pod's " } else { "" };
     match input {
         PathInput::Route(route) => format!("{whose}route: {route}"),
@@ -78,7 +78,7 @@ fn input(input: &PathInput, is_in_pod: bool) -> String {
 }
 
 /// What to do while no culprit is known. `is_by_programs` is whether BPF programs translated the call.
-fn advice(failure: &Failure, is_in_pod: bool, is_by_programs: bool) -> &'static str {
+pub(super) fn advice(failure: &Failure, is_in_pod: bool, is_by_programs: bool) -> &'static str {
     use Failure::*;
     match failure {
         NoRoute { .. } | NoSourceAddress if is_in_pod => {
@@ -129,7 +129,7 @@ fn advice(failure: &Failure, is_in_pod: bool, is_by_programs: bool) -> &'static 
     }
 }
 
-fn describe(failure: &Failure, who: &str) -> String {
+pub(super) fn describe(failure: &Failure, who: &str) -> String {
     use Failure::*;
     match failure {
         NoFreePort => format!("{who} has no free source port"),

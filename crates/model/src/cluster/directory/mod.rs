@@ -151,6 +151,15 @@ impl Directory {
         self.nodes.values()
     }
 
+    /// The facts from which an empty directory learns all that this one knows.
+    pub fn facts(&self) -> impl Iterator<Item = ClusterFact> {
+        let pods = self.pods().flat_map(|pod| self.pod_versions(&pod.name));
+        let services = self.services().flat_map(|service| self.service_versions(&service.name));
+        (self.nodes().cloned().map(ClusterFact::Node))
+            .chain(pods.cloned().map(ClusterFact::Pod))
+            .chain(services.cloned().map(ClusterFact::Service))
+    }
+
     /// What each origin says of a pod, before merging.
     pub fn pod_versions(&self, name: &ObjectName) -> &[Pod] {
         self.pods.versions(name)

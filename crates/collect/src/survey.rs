@@ -1,6 +1,6 @@
-//! Reads the node's network state once and tests the probes, for `viptrace check`.
+//! Tests the probes, for `viptrace check`.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tracer_model::{
     facts::Facts,
     filter::{Filter, Lists},
@@ -11,29 +11,11 @@ use tracer_model::{
 use crate::{
     collectors::PROBES,
     drops,
-    links::RtnetlinkMonitor,
     probe::{self, Loaded, Tracer},
-    stacked::StackedScanner,
-    sysctls,
 };
 
 /// A reserved IP protocol number, so that no packet matches while the probes are tested.
 const NO_PROTOCOL: Proto = Proto(255);
-
-/// The node's interfaces, addresses, routes, neighbours and sysctls.
-pub fn survey_node() -> Result<Facts> {
-    let mut rtnetlink = RtnetlinkMonitor::open().context("cannot open a netlink socket")?;
-    rtnetlink.survey().context("cannot read the node's interfaces and routes")?;
-    let mut facts = rtnetlink.facts;
-    if let Ok(modules) = probe::modules() {
-        StackedScanner::new(modules).changes().iter().for_each(|link| facts.apply(link));
-    }
-    let of_links = facts.links().into_iter().flat_map(|link| sysctls::link_sysctls(&link.name));
-    for sysctl in sysctls::global_sysctls().chain(of_links).collect::<Vec<_>>() {
-        facts.apply(&sysctl);
-    }
-    Ok(facts)
-}
 
 /// Attaches every probe and detaches it again, to find which ones the kernel accepts. The tc
 /// programs are tried on the loopback interface only.

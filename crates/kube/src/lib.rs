@@ -19,6 +19,7 @@ use std::{
     collections::HashSet,
     net::SocketAddr,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use api::ApiCell;
@@ -32,6 +33,7 @@ pub use state::Update;
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
+    time::timeout,
 };
 use tracer_model::bounded_map::BoundedMap;
 use tracer_model::cluster::{
@@ -116,6 +118,32 @@ impl Cluster {
     pub fn resolve(&self) -> BoxFuture<'_, Result<ResolvedTargets, Unresolved>> {
         // Boxed for the same reason as in `spawn`.
         Box::pin(resolve::resolve(&self.shared, &self.api))
+    }
+
+    /// Waits until every source has been read once, and the API server has said whose the addresses among `targets` are. Many are
+    /// nobody's, and a server may be down, so neither is waited for long.
+    pub async fn settle(&self, targets: &[Target]) {
+        const SOURCES_LIMIT: Duration = Duration::from_secs(5);
+        const LOOKUP_LIMIT: Duration = Duration::from_secs(1);
+        let has_api = || self.api.get().is_some();
+        let read = self
+            .shared
+            .wait_until(|it| it.pods_read && it.api_searched && (it.nodes_listed || !has_api()));
+        if timeout(SOURCES_LIMIT, read).await.is_err() || !has_api() {
+            return;
+        }
+        let is_owned = |target: &Target| {
+            let Target::Address(address, port) = *target else { return true };
+            let address = &SocketAddr::new(address, port.unwrap_or(0));
+            let directory = &self.shared.state().directory;
+            directory.pod_at(address.ip()).is_some()
+                || directory.node_at(address.ip()).is_some()
+                || [TCP, UDP]
+                    .into_iter()
+                    .any(|proto| directory.service_at(*address, proto).is_some())
+        };
+        let _ =
+            timeout(LOOKUP_LIMIT, self.shared.wait_until(|_| targets.iter().all(is_owned))).await;
     }
 
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].

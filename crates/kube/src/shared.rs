@@ -21,6 +21,8 @@ pub(crate) struct SourceProgress {
     pub kubeconfig_read: bool,
     /// When the API client had its credentials, or turned out to have none.
     pub logged_in: Option<Instant>,
+    /// The first list of the nodes has come, or has been refused.
+    pub nodes_listed: bool,
     /// The search for the targets has ended, or there is no API server.
     pub api_searched: bool,
     /// The server could not be reached, or did not answer.

@@ -22,16 +22,13 @@ use tracer_model::{
 };
 
 use crate::{
+    cgroup,
     links::link_request,
     netlink::{Netlink, TcSide, attribute, filters, is_ingress_only, tc_options},
     netns::entries,
     probe::{AttachType, ProgramNames, attached_to_cgroup, attached_to_link},
 };
 
-/// Where the cgroup v2 root may be: seen from a pod with `hostPID`, from the node, and on a node
-/// that mounts both v1 and v2.
-const CGROUP_ROOTS: [&str; 3] =
-    ["/proc/1/root/sys/fs/cgroup", "/sys/fs/cgroup", "/sys/fs/cgroup/unified"];
 const MAX_CGROUPS: usize = 10_000;
 const SOCKET_HOOKS: [(AttachType, Hook); 6] = [
     (AttachType::BPF_CGROUP_INET4_CONNECT, Hook::Connect),
@@ -102,10 +99,7 @@ impl AttachmentReader {
 
     /// The programs at the `sock_addr` hooks, by the path of their cgroup.
     pub(crate) fn cgroups(&mut self) -> Vec<(PathBuf, Vec<BpfProgram>)> {
-        let is_unified = |root: &&Path| root.join("cgroup.controllers").exists();
-        let Some(root) = CGROUP_ROOTS.into_iter().map(Path::new).find(is_unified) else {
-            return Vec::new();
-        };
+        let Some(root) = cgroup::unified_root() else { return Vec::new() };
         let (mut found, mut unsearched) = (Vec::new(), vec![root.to_owned()]);
         for _ in 0..MAX_CGROUPS {
             let Some(path) = unsearched.pop() else { break };

@@ -20,7 +20,8 @@ pub(crate) use attached::AttachmentReader;
 use attached::LinkAttachments;
 use rustc_hash::FxHashMap;
 use services::{PinnedServiceMap, ServiceMapReader};
-pub use survey::{ProgramSurvey, survey_programs};
+pub use survey::ProgramSurvey;
+pub(crate) use survey::survey_programs;
 use tracer_common::{ArrivalSection, DropSection, EventSource};
 use tracer_model::{
     bounded_map::BoundedMap,

@@ -22,7 +22,7 @@ pub struct ProgramSurvey {
 }
 
 /// Without root it finds nothing.
-pub fn survey_programs(facts: &Facts) -> ProgramSurvey {
+pub(crate) fn survey_programs(facts: &Facts) -> ProgramSurvey {
     let (mut reader, mut loaded, mut maps) =
         (AttachmentReader::default(), LoadedKinds::default(), ServiceMapReader::default());
     let links = facts

@@ -6,8 +6,7 @@ use std::net::IpAddr;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use table::IpvsClient;
-pub use table::virtual_services;
-pub(crate) use table::{has_virtual_services, virtual_services_in};
+pub(crate) use table::{has_virtual_services, virtual_services, virtual_services_in};
 use tracer_common::EventSource;
 use tracer_model::{
     facts::Facts,

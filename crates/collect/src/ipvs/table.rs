@@ -81,7 +81,7 @@ pub(crate) fn has_virtual_services() -> bool {
     !IpvsClient::read(IpvsClient::addresses).is_empty()
 }
 
-pub fn virtual_services() -> Vec<VirtualService> {
+pub(crate) fn virtual_services() -> Vec<VirtualService> {
     IpvsClient::read(|ipvs| {
         let addresses = ipvs.addresses()?;
         ipvs.services(addresses)

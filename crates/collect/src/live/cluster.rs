@@ -47,7 +47,7 @@ pub(super) fn start(
     cluster
 }
 
-fn sentence(mut clause: String) -> String {
+pub(crate) fn sentence(mut clause: String) -> String {
     if let Some(initial) = clause.get_mut(..1) {
         initial.make_ascii_uppercase();
     }

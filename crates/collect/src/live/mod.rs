@@ -28,6 +28,7 @@ mod supervisor;
 use std::{io, ops::ControlFlow, sync::mpsc, thread};
 
 use anyhow::{Context, Result, bail};
+pub(crate) use cluster::sentence;
 use duty_cycle::{RouteProbeDutyCycle, RuleProbeDutyCycle};
 pub use handle::TraceHandle;
 use merge::RecordMerger;

@@ -10,7 +10,7 @@ mod probes;
 mod reader;
 mod routability;
 mod rules;
-mod services;
+pub(crate) mod services;
 mod translated;
 
 use std::{net::IpAddr, sync::Arc};

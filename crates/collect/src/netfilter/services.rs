@@ -9,7 +9,7 @@ use tracer_netfilter::ServiceFrontend;
 
 /// Groups the rules' frontends into services. It is lazy, so that a large cluster's services are never all held at
 /// once.
-pub(super) fn services(mut frontends: Vec<ServiceFrontend>) -> impl Iterator<Item = Service> {
+pub(crate) fn services(mut frontends: Vec<ServiceFrontend>) -> impl Iterator<Item = Service> {
     frontends.sort_by(|one, other| name(one).cmp(&name(other)));
     let mut frontends = frontends.into_iter().peekable();
     iter::from_fn(move || {

@@ -31,7 +31,8 @@ use std::{
 use client::{OvsClient, TraceResult};
 use flow_key::FlowLookup;
 use in_flight::{InFlightPacket, InFlightPackets};
-pub use survey::{OvsSurvey, survey_ovs};
+pub use survey::OvsSurvey;
+pub(crate) use survey::survey_ovs;
 use tracer_common::{EventHeader, EventSource, OvsKeySection};
 use tracer_model::{
     bounded_map::BoundedMap,

@@ -27,7 +27,7 @@ struct Bridge {
 }
 
 /// Call this only on a node that has an Open vSwitch interface.
-pub fn survey_ovs() -> OvsSurvey {
+pub(crate) fn survey_ovs() -> OvsSurvey {
     let (daemon, greeting) = worker::ping();
     let statistics = datapath::statistics().ok();
     let bridges = sockets::ovs_database().and_then(|mut database| {

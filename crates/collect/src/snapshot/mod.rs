@@ -21,7 +21,12 @@ use anyhow::Result;
 use node::{KernelFeatures, SnapshotRequest};
 use pace::Pace;
 use tracer_model::{
-    facts::Facts, filter::Filter, net::Tuple, record::Record, snapshot::Snapshot, time::Time,
+    facts::Facts,
+    filter::Filter,
+    net::Tuple,
+    record::Record,
+    snapshot::{Part, Snapshot},
+    time::Time,
 };
 use tracer_netfilter::Ruleset;
 use triggers::{Suspect, Triggers};
@@ -116,23 +121,32 @@ impl SnapshotCollector {
     }
 }
 
+/// Reading the kernel's types takes longer than a small node's snapshot.
+fn kernel_features() -> Result<KernelFeatures> {
+    static FEATURES: OnceLock<KernelFeatures> = OnceLock::new();
+    if let Some(features) = FEATURES.get() {
+        return Ok(features.clone());
+    }
+    let (modules, has_sock_diag) = probe::built_in()?;
+    Ok(FEATURES.get_or_init(|| KernelFeatures { modules, has_sock_diag }).clone())
+}
+
 /// A snapshot of the calling thread's namespace and its pods, for these packets. It attaches no probe.
 pub fn take_snapshot(calls: &[Tuple]) -> Result<Snapshot> {
-    // Reading the kernel's types takes longer than a small node's snapshot.
-    static FEATURES: OnceLock<KernelFeatures> = OnceLock::new();
-    let features = match FEATURES.get() {
-        Some(features) => features,
-        None => {
-            let (modules, has_sock_diag) = probe::built_in()?;
-            FEATURES.get_or_init(|| KernelFeatures { modules, has_sock_diag })
-        }
-    };
+    let features = kernel_features()?;
     let mut rtnetlink = RtnetlinkMonitor::open()?;
     rtnetlink.survey()?;
     let stacked = StackedScanner::new(features.modules.clone()).changes();
     stacked.iter().for_each(|fact| rtnetlink.facts.apply(fact));
     let suspects: Vec<_> = calls.iter().map(|&tuple| Suspect::of(tuple)).collect();
     let ruleset = LiveRuleset::read().ok();
-    SnapshotRequest::new(&suspects, ruleset.as_deref(), &rtnetlink.facts, features.clone())
+    SnapshotRequest::new(&suspects, ruleset.as_deref(), &rtnetlink.facts, features)
         .read(&mut NetnsResolver::default())
+}
+
+/// A whole snapshot but for the node's own rules, which the caller reads meanwhile.
+pub(crate) fn take_whole(facts: &Facts) -> Result<Snapshot> {
+    // Without the kernel's types, a feature counts as built in only if it shows as a module.
+    let features = kernel_features().unwrap_or_default();
+    SnapshotRequest::whole(Part::default(), facts, features).read(&mut NetnsResolver::default())
 }

@@ -24,7 +24,7 @@ use super::{
     triggers::Suspect,
 };
 use crate::{
-    ipvs::virtual_services_in,
+    ipvs::{virtual_services, virtual_services_in},
     netfilter::LiveRuleset,
     probe::Modules,
     sockets::{NetnsResolver, OpenNetns},
@@ -38,7 +38,7 @@ const MAX_DETAILED: usize = 24;
 /// A longer table keeps only the routes and entries that the packets can meet.
 const WHOLE_TABLE: usize = 256;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct KernelFeatures {
     pub modules: Modules,
     pub has_sock_diag: bool,
@@ -47,7 +47,8 @@ pub(super) struct KernelFeatures {
 /// All that the reading thread needs from the collectors.
 pub(super) struct SnapshotRequest {
     calls: Vec<Tuple>,
-    scope: PacketScope,
+    /// `None` for a whole snapshot.
+    scope: Option<PacketScope>,
     /// The node's interfaces that the packets crossed.
     links: BTreeSet<IfIndex>,
     pod_links: Vec<Link>,
@@ -112,19 +113,29 @@ impl SnapshotRequest {
             Arc::new(excerpt)
         };
         let rules = ruleset.map(&mut excerpt).ok_or(()).into();
+        Self { calls, scope: Some(scope), links, ..Self::whole(rules, facts, features) }
+    }
+
+    pub(super) fn whole(
+        rules: Part<Arc<RulesetExcerpt>>,
+        facts: &Facts,
+        features: KernelFeatures,
+    ) -> Self {
         let all = facts.links();
         let with_programs =
             all.iter().map(|it| it.index).filter(|&it| !facts.programs(it).is_empty()).collect();
         let pod_links =
             all.into_iter().filter(|link| facts.is_pod_link(link.index)).cloned().collect();
+        let (calls, scope, links) = Default::default();
         Self { calls, scope, links, pod_links, with_programs, rules, features }
     }
 
     pub(super) fn read(mut self, resolver: &mut NetnsResolver) -> Result<Snapshot> {
         let (mut node, node_peers) = read_outline(None)?;
-        let ipvs = virtual_services_in(&self.scope);
-        for server in ipvs.iter().flat_map(|service| &service.servers) {
-            self.scope.addresses.insert(server.address.address);
+        let ipvs = self.scope.as_ref().map_or_else(virtual_services, virtual_services_in);
+        if let Some(scope) = &mut self.scope {
+            let servers = ipvs.iter().flat_map(|service| &service.servers);
+            scope.addresses.extend(servers.map(|server| server.address.address));
         }
         (node.ipvs, node.netfilter) = (Part::Read(ipvs), self.rules.clone());
         let (mut pods, switches) = self.find_pods(resolver)?;
@@ -157,7 +168,7 @@ impl SnapshotRequest {
             });
             namespaces.push(Arc::new(netns));
         }
-        Ok(Snapshot { calls: self.calls, namespaces })
+        Ok(Snapshot { calls: self.calls, is_whole: self.scope.is_none(), namespaces })
     }
 
     /// The pods, and the interfaces that look like a pod's and lead to a switch, as a kind node's `eth0` does.
@@ -190,6 +201,9 @@ impl SnapshotRequest {
     }
 
     fn read_involved(&self, pods: &mut [Pod]) {
+        let Some(scope) = &self.scope else {
+            return pods.iter_mut().for_each(|pod| self.read_pod(pod));
+        };
         let is_involved = |pod: &Pod| {
             let mut own = pod
                 .netns
@@ -198,32 +212,39 @@ impl SnapshotRequest {
                 .map(|own| own.net.addr())
                 .filter(|own| !own.is_loopback());
             pod.links.iter().any(|link| self.links.contains(link))
-                || own.any(|own| self.scope.addresses.contains(&own))
+                || own.any(|own| scope.addresses.contains(&own))
         };
         let others = if pods.len() <= ALL_PODS { ALL_PODS } else { SAMPLE_PODS };
         let (involved, rest): (Vec<_>, Vec<_>) = pods.iter_mut().partition(|pod| is_involved(pod));
-        for Pod { open, netns, .. } in
-            involved.into_iter().take(MAX_DETAILED).chain(rest.into_iter().take(others))
-        {
-            let mut scope = self.scope.clone();
+        let chosen = involved.into_iter().take(MAX_DETAILED).chain(rest.into_iter().take(others));
+        chosen.for_each(|pod| self.read_pod(pod));
+    }
+
+    fn read_pod(&self, Pod { open, netns, .. }: &mut Pod) {
+        let mut scope = self.scope.clone();
+        if let Some(scope) = &mut scope {
             scope.addresses.extend(netns.addresses.iter().map(|own| own.net.addr()));
-            let read = open.run(|| {
-                let links: Vec<_> = netns.interfaces.iter().map(|it| it.index).collect();
-                read_details(netns, &links, &self.features);
-                netns.ipvs = Part::Read(virtual_services_in(&scope));
-                netns.netfilter = LiveRuleset::read()
-                    .map(|all| Arc::new(all.excerpt(&mut scope, &BTreeSet::new())))
-                    .into();
-                Ok(())
-            });
-            read.unwrap_or_else(|error| log::warn!("cannot read a pod for a snapshot: {error:#}"));
-            self.shorten(netns);
         }
+        let read = open.run(|| {
+            let links: Vec<_> = netns.interfaces.iter().map(|it| it.index).collect();
+            read_details(netns, &links, &self.features);
+            netns.ipvs =
+                Part::Read(scope.as_ref().map_or_else(virtual_services, virtual_services_in));
+            let rules = LiveRuleset::read().map(|all| match &mut scope {
+                Some(scope) => all.excerpt(scope, &BTreeSet::new()),
+                None => Ruleset::from(all).into_whole(),
+            });
+            netns.netfilter = rules.map(Arc::new).into();
+            Ok(())
+        });
+        read.unwrap_or_else(|error| log::warn!("cannot read a pod for a snapshot: {error:#}"));
+        self.shorten(netns);
     }
 
     /// A node has a route, a neighbour and an FDB entry for each other node, and in IPVS mode an address for each service.
     fn shorten(&self, netns: &mut Netns) {
-        let is_wanted = |net| has_address_in(&self.scope, net);
+        let Some(scope) = &self.scope else { return };
+        let is_wanted = |net| has_address_in(scope, net);
         let is_dummy = |link| matches!(netns.interfaces.binary_search_by_key(&link, |it| it.index), Ok(at) if netns.interfaces[at].device == Device::Dummy);
         if netns.addresses.len() > WHOLE_TABLE {
             netns.addresses.retain(|own| is_wanted(own.net) || !is_dummy(own.link));

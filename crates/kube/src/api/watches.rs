@@ -156,6 +156,7 @@ pub(super) async fn nodes(shared: &SharedState, api: &Api, listed: &Notify) {
         Delta::Deleted(name) => shared.state().apply(ClusterFact::NodeGone(name.name)),
         Delta::Synced | Delta::ListRefused => {
             shared.apply([]);
+            shared.progress.send_modify(|progress| progress.nodes_listed = true);
             listed.notify_one();
         }
     })

@@ -33,6 +33,12 @@ impl RecordSource {
         Self::of_records(name, tracer_capture::splice(reader))
     }
 
+    /// One node's records that are all at hand.
+    pub fn in_memory(name: impl Into<String>, records: Vec<Record>) -> Self {
+        let records = Box::new(records.into_iter().map(|record| Ok((None, record))));
+        Self { name: name.into(), records, is_live: false, is_only_trace: false }
+    }
+
     fn of_records(name: impl Into<String>, records: Records) -> Self {
         let records = Box::new(records.map(|item| item.map(|it| (Some(it.trace), it.record))));
         Self { name: name.into(), records, is_live: false, is_only_trace: false }

@@ -1,6 +1,6 @@
 //! Results as text or JSON on a standard stream.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 use tracer_analysis::Output;
 use tracer_output::{Quiet, json_stream, text_stream};
@@ -47,15 +47,27 @@ pub(crate) fn open_with(
     stream: StdStream,
     out: impl Write + 'static,
 ) -> Box<dyn Output> {
-    let choice = match stream {
-        StdStream::Stdout => anstream::AutoStream::choice(&io::stdout()),
-        StdStream::Stderr => anstream::AutoStream::choice(&io::stderr()),
-    };
-    let colour = choice != anstream::ColorChoice::Never;
+    let colour = has_colour(stream);
     let out = Box::new(StatusLineWriter(out));
     let output = match style.format {
         OutputFormat::Text => text_stream(out, colour, style.verbose, jiff::tz::TimeZone::system()),
         OutputFormat::Json => json_stream(out),
     };
     if style.quiet { Box::new(Quiet(output)) } else { output }
+}
+
+pub fn has_colour(stream: StdStream) -> bool {
+    let choice = match stream {
+        StdStream::Stdout => anstream::AutoStream::choice(&io::stdout()),
+        StdStream::Stderr => anstream::AutoStream::choice(&io::stderr()),
+    };
+    choice != anstream::ColorChoice::Never
+}
+
+/// For results that are written once, at the end.
+pub fn writer(stream: StdStream) -> Box<dyn Write> {
+    match stream {
+        StdStream::Stdout => Box::new(BufWriter::new(io::stdout())),
+        StdStream::Stderr => Box::new(BufWriter::new(io::stderr())),
+    }
 }

@@ -1,6 +1,9 @@
 //! A finding, and its end.
 
-use std::io::{self, Write};
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
 
 use anstyle::Style;
 use tracer_model::{
@@ -60,9 +63,7 @@ pub(super) fn write(
     above: Option<ShownFinding>,
 ) -> io::Result<()> {
     let above = above.filter(|it| it.holds_for(finding));
-    let basis = if finding.basis == Basis::Inferred { " (inferred)" } else { "" };
-    let title =
-        format!("{}[{}]: {}{basis}", finding.severity, finding.cause.code(), wording.message);
+    let title = title(finding.severity, finding.cause.code(), wording, Some(finding));
     page.gap()?;
     if let Some(code) = finding.withdraws {
         let text = format!(
@@ -83,7 +84,7 @@ pub(super) fn write(
         page.line(&format!("{label:>6}: "), text, PLAIN)?;
     }
     if above.is_none_or(|it| it.culprit != finding.culprit || it.fix != wording.fix) {
-        write_advice(page, finding, wording)?;
+        write_advice(page, wording, finding.culprit.is_some())?;
     }
     if let Some(path) = &finding.capture {
         page.line("  file: ", &path.display().to_string(), PLAIN)?;
@@ -91,12 +92,44 @@ pub(super) fn write(
     page.out.flush()
 }
 
+fn title(
+    severity: Severity,
+    code: impl Display,
+    wording: &Wording,
+    finding: Option<&Finding>,
+) -> String {
+    let is_inferred = finding.is_some_and(|it| it.basis == Basis::Inferred);
+    format!(
+        "{severity}[{code}]: {}{}",
+        wording.message,
+        if is_inferred { " (inferred)" } else { "" }
+    )
+}
+
+/// A finding of `why`, or a concern of `check`. Either is of one moment, and is told once.
+pub(super) fn write_timeless(
+    page: &mut TextPage<impl Write>,
+    severity: Severity,
+    code: impl Display,
+    wording: &Wording,
+    finding: Option<&Finding>,
+) -> io::Result<()> {
+    page.gap()?;
+    page.line("", &title(severity, code, wording, finding), style(severity))?;
+    wording
+        .evidence
+        .iter()
+        .try_for_each(|(label, text)| page.line(&format!("{label:>6}: "), text, PLAIN))?;
+    write_advice(page, wording, finding.is_some_and(|it| it.culprit.is_some()))
+}
+
+/// A culprit that no search has found only repeats the message.
 fn write_advice(
     page: &mut TextPage<impl Write>,
-    finding: &Finding,
     wording: &Wording,
+    is_searched: bool,
 ) -> io::Result<()> {
-    if let Some(culprit) = wording.culprit.as_ref().filter(|_| finding.culprit.is_some()) {
+    if let Some(culprit) = wording.culprit.as_ref().filter(|_| is_searched) {
         page.line(" cause: ", &culprit.text, BOLD)?;
     }
     page.line("   fix: ", &wording.fix, BOLD)?;

@@ -1,5 +1,7 @@
 //! Text for a terminal, 100 columns wide.
 
+mod answer;
+mod audit;
 mod clock;
 mod finding;
 mod fold;
@@ -24,6 +26,8 @@ use path_lines::PathLines;
 use repeats::{FlowFolds, FoldAction, HeldLines};
 
 use crate::wording::{Wording, describe, neighbour_message, resolution_protocol, target_change};
+pub use answer::write_answer;
+pub use audit::{write_audit, write_cluster_audit};
 pub(crate) use clock::DisplayClock;
 pub(crate) use fold::PacketFolds;
 pub(crate) use lines::{FlowLines, finding_text};

@@ -23,7 +23,7 @@ const TIME_END: usize = 15;
 const BRIEF_TEXT: usize = 25;
 pub(crate) const TEXT_COLUMN: usize = 30;
 
-fn verb(kind: StepKind) -> &'static str {
+pub(super) fn verb(kind: StepKind) -> &'static str {
     match kind {
         StepKind::Connect => "call",
         StepKind::Ingress => "in",

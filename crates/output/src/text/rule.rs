@@ -1,6 +1,9 @@
 //! The rule behind a step, and the jumps that led to it.
 
-use std::fmt::{self, Write};
+use std::{
+    borrow::Cow,
+    fmt::{self, Write},
+};
 
 use tracer_analysis::StepKind;
 use tracer_model::rule::{Basis, Explanation};
@@ -15,6 +18,15 @@ fn basis(rule: &Explanation) -> &'static str {
     if rule.basis == Basis::Inferred { " (inferred)" } else { "" }
 }
 
+/// kube-proxy's chains end in a hash, of which the start is enough to find them by.
+pub(super) fn short_chain(chain: &str) -> Cow<'_, str> {
+    let is_hash = |it: &str| it.len() >= 16 && it.bytes().all(|b| b.is_ascii_alphanumeric());
+    match chain.rsplit_once('-').filter(|(_, hash)| is_hash(hash)) {
+        Some((stem, hash)) => [stem, "-", &hash[..4], "…"].concat().into(),
+        None => chain.into(),
+    }
+}
+
 impl PacketText<'_> {
     /// Which chain the line of jumps starts at, if there is one. For NAT, the base chain goes without saying.
     fn path_start(&self, rule: &Explanation, kind: StepKind) -> Option<usize> {
@@ -22,13 +34,8 @@ impl PacketText<'_> {
         (rule.rule_path.jumps.len() > start).then_some(start)
     }
 
-    /// kube-proxy's chains end in a hash, of which the start is enough to find them by.
     fn name_chain(&self, chain: &str, text: &mut String) {
-        let is_hash = |it: &str| it.len() >= 16 && it.bytes().all(|b| b.is_ascii_alphanumeric());
-        match chain.rsplit_once('-').filter(|(_, hash)| !self.verbose && is_hash(hash)) {
-            Some((stem, hash)) => text.extend([stem, "-", &hash[..4], "…"]),
-            None => text.push_str(chain),
-        }
+        text.push_str(&if self.verbose { chain.into() } else { short_chain(chain) });
     }
 
     pub(super) fn name_rule(&self, rule: &Explanation, kind: StepKind, text: &mut String) {

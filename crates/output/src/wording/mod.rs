@@ -2,6 +2,7 @@
 
 mod changes;
 mod cilium;
+mod concerns;
 mod connection;
 mod conntrack;
 mod culprit;
@@ -25,12 +26,16 @@ mod routing;
 mod rules;
 mod seen_culprit;
 mod silence;
+mod simulated;
 mod sockets;
 mod targets;
 #[cfg(test)]
 mod tests;
 
 use draft::Draft;
+pub(crate) mod verdicts;
+
+pub(crate) use concerns::concern;
 pub use draft::{CulpritKind, CulpritText, RemedyText, list};
 pub(crate) use draft::{Wording, counted, duration};
 pub(crate) use neighbours::{neighbour_message, resolution_protocol};
@@ -64,6 +69,7 @@ pub(crate) fn describe(finding: &Finding) -> Wording {
         (Cause::DuplicateAddress(conflict), _) => {
             neighbours::duplicate_address(conflict, finding.node.as_deref())
         }
+        (Cause::Simulated(call), _) => simulated::simulated(call, finding),
         (cause, Some(witness)) => describe_cause(cause, Draft::new(finding, witness)).finish(),
         (_, None) => Wording::default(),
     };
@@ -168,6 +174,6 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         }
         Predicted(prediction) => draft.predicted(Some(prediction)),
         OfCulprit(_, prediction) => draft.predicted(prediction.as_deref()),
-        NodeChanged { .. } | AddressNotAnnounced(_) | DuplicateAddress(_) => draft,
+        NodeChanged { .. } | AddressNotAnnounced(_) | DuplicateAddress(_) | Simulated(_) => draft,
     }
 }

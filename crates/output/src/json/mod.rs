@@ -1,11 +1,16 @@
 //! One JSON object a line. `docs/json.md` lists the fields; they may be added to but never changed.
 
+mod answer;
+mod audit;
+
 use std::{
     collections::BTreeMap,
     io::{self, Write},
     net::IpAddr,
 };
 
+pub use answer::write_answer_json;
+pub use audit::{AuditFields, write_cluster_audit_json};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use tracer_analysis::{
@@ -361,9 +366,9 @@ impl<W: Write> Output for Json<W> {
             .field("culprit", &wording.culprit)?
             .maybe("remedy", wording.remedy.as_ref())?
             .field("node", &finding.seen_on)?
-            .maybe("client", finding.witness.as_ref().map(|it| JsonEnd::of(&it.client, false)))?
-            .maybe("service", finding.witness.as_ref().map(|it| JsonEnd::of(&it.service, true)))?
-            .maybe("backend", finding.witness.as_ref().map(|it| JsonEnd::of(&it.backend, true)))?
+            .maybe("client", finding.ends().map(|[client, ..]| JsonEnd::of(client, false)))?
+            .maybe("service", finding.ends().map(|[_, service, _]| JsonEnd::of(service, true)))?
+            .maybe("backend", finding.ends().map(|[.., backend]| JsonEnd::of(backend, true)))?
             .field("flows", &finding.flows)?
             .field("first_seen", instant(finding.first_seen))?
             .field("last_seen", instant(finding.last_seen))?

@@ -74,7 +74,7 @@ pub(super) struct TunnelInfo {
 
 impl NetworkLayout {
     pub(super) fn of(survey: &NodeSurvey) -> Self {
-        let facts = &survey.facts;
+        let facts = survey.facts;
         let mut pods = Vec::new();
         for (bridge, links) in pods_by_bridge(facts) {
             let mut counts = BTreeMap::new();
@@ -99,7 +99,7 @@ impl NetworkLayout {
             } else {
                 None
             },
-            ovs: survey.ovs.as_ref().map(|ovs| OvsStatus {
+            ovs: survey.ovs.map(|ovs| OvsStatus {
                 daemon: ovs.daemon,
                 version: ovs.version.clone(),
                 bridges: ovs.bridges.clone(),
@@ -144,7 +144,7 @@ fn tunnel(link: &Link, encryption: &EncryptionSurvey) -> TunnelInfo {
     }
 }
 
-pub(super) fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Link>> {
+fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Link>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for pod in facts.links().into_iter().filter(|link| link.up && facts.is_pod_link(link.index)) {
         groups.entry(facts.bridge_of(pod.index).map(|bridge| bridge.index)).or_default().push(pod);
@@ -153,12 +153,12 @@ pub(super) fn pods_by_bridge(facts: &Facts) -> BTreeMap<Option<IfIndex>, Vec<&Li
 }
 
 /// The kernel makes some tunnel devices by itself, and leaves them down.
-pub(super) fn tunnels(facts: &Facts) -> impl Iterator<Item = &Link> {
+fn tunnels(facts: &Facts) -> impl Iterator<Item = &Link> {
     facts.links().into_iter().filter(|link| link.up && link.kind.is_tunnel())
 }
 
 /// What the node routes to an interface: a bridge's subnets, or a pod's addresses.
-pub(super) fn networks_on(link: IfIndex, facts: &Facts) -> impl Iterator<Item = IpNet> {
+fn networks_on(link: IfIndex, facts: &Facts) -> impl Iterator<Item = IpNet> {
     let is_link_local =
         |net: &IpNet| matches!(net, IpNet::V6(it) if it.addr().is_unicast_link_local());
     facts

@@ -1,21 +1,22 @@
-//! What a node is, which probes work on it, and what in its configuration is likely to break services.
+//! What a node is, which probes work on it, and what the model proves of it.
 //!
-//! `survey` asks the kernel. `layout` and `concerns` work from its answers, and `text` shows them.
+//! `survey` asks the kernel what a snapshot lacks. `layout` and `dataplane` describe the node, and `text` shows that.
 #![cfg(target_os = "linux")]
 
-mod concerns;
 mod dataplane;
 mod layout;
 mod survey;
 mod text;
 
-use anyhow::Result;
-use serde::Serialize;
+use anyhow::{Context, Result};
+use serde::{Serialize, Serializer};
+use tracer_collect::NodeReading;
 use tracer_model::{record::Probes, rule::Backend};
 use tracer_netfilter::ProxyMode;
+use tracer_output::AuditFields;
+use tracer_reach::{Audit, KnownNode, KnownNodes};
 
 use self::{
-    concerns::Concern,
     dataplane::{Dataplane, Ebpf},
     layout::NetworkLayout,
     survey::{ConntrackUsage, NodeSurvey},
@@ -35,7 +36,8 @@ pub struct CheckReport {
     rules: Option<Vec<RuleCount>>,
     conntrack: Option<ConntrackUsage>,
     probes: Option<Probes>,
-    concerns: Vec<Concern>,
+    #[serde(flatten, serialize_with = "audit_fields")]
+    audit: Audit,
     unchecked: Vec<Unchecked>,
 }
 
@@ -59,38 +61,39 @@ struct Unchecked {
 }
 
 impl CheckReport {
-    pub fn take() -> Result<Self> {
-        let survey = NodeSurvey::take()?;
-        let concerns = concerns::all(&survey);
-        let (layout, conntrack) = (NetworkLayout::of(&survey), survey.conntrack());
-        let proxy =
-            survey.proxy_mode().map(|mode| Proxy { mode, frontends: survey.frontends.len() });
-        let (dataplane, ebpf) = (Dataplane::of(&survey), Ebpf::of(&survey));
-        let failures =
-            [("rules", survey.ruleset.as_ref().err()), ("probes", survey.probes.as_ref().err())];
+    pub fn of(reading: &NodeReading) -> Result<Self> {
+        let node = KnownNode::read(&Vec::from_iter(reading.records()));
+        let nodes =
+            KnownNodes::new(Vec::from_iter(node), None).context("the node has no snapshot")?;
+        let (audit, survey) = (Audit::of(&nodes), NodeSurvey::take(reading, &nodes.nodes()[0]));
+        let failures = [
+            ("rules", reading.rules_error.as_ref().map(|error| format!("{error:#}"))),
+            ("probes", survey.probes.as_ref().err().map(|error| format!("{error:#}"))),
+        ];
         let unchecked = failures
             .into_iter()
-            .filter_map(|(part, error)| Some(Unchecked { part, reason: format!("{:#}", error?) }))
-            .collect();
-        let rules = survey.ruleset.ok().map(|ruleset| {
-            ruleset
-                .backends()
-                .into_iter()
-                .map(|(backend, count)| RuleCount { backend, count })
-                .collect()
-        });
+            .filter_map(|(part, reason)| Some(Unchecked { part, reason: reason? }));
+        let count = |&(backend, count)| RuleCount { backend, count };
         Ok(Self {
-            node: tracer_collect::host_name(),
-            kernel: tracer_collect::kernel_release(),
-            layout,
-            dataplane,
-            ebpf,
-            proxy,
-            rules,
-            conntrack,
+            node: reading.start.node.clone(),
+            kernel: reading.start.kernel.clone(),
+            layout: NetworkLayout::of(&survey),
+            dataplane: Dataplane::of(&survey),
+            ebpf: Ebpf::of(&survey),
+            proxy: survey.proxy().map(|(mode, frontends)| Proxy { mode, frontends }),
+            rules: survey.rules.as_ref().map(|it| it.rule_counts.iter().map(count).collect()),
+            conntrack: survey.conntrack(),
+            unchecked: unchecked.collect(),
             probes: survey.probes.ok(),
-            concerns,
-            unchecked,
+            audit,
         })
     }
+
+    pub fn has_warning(&self) -> bool {
+        self.audit.has_warning()
+    }
+}
+
+fn audit_fields<S: Serializer>(audit: &Audit, serializer: S) -> Result<S::Ok, S::Error> {
+    AuditFields::of(audit).serialize(serializer)
 }

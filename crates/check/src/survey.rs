@@ -1,43 +1,28 @@
-//! Reads the node once, and tries the probes. Without root, the rules and the probes are errors.
+//! Tries the probes, and reads what describes the node beside its snapshot. Without root, the probes are an error.
 
-use std::{env, fs, net::SocketAddr, path::PathBuf, thread};
+use std::{env, fs, path::PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 use tracer_collect::{
-    EncryptionSurvey, LiveRuleset, OvsSurvey, ProgramSurvey, survey_encryption, survey_node,
-    survey_ovs, survey_programs, try_probes, virtual_services,
+    EncryptionSurvey, NodeReading, OvsSurvey, ProgramSurvey, survey_encryption, try_probes,
 };
-use tracer_model::{
-    facts::Facts,
-    net::Proto,
-    record::{Fact, Probes},
-};
-use tracer_netfilter::{ProxyMode, Ruleset};
+use tracer_model::{facts::Facts, record::Probes};
+use tracer_netfilter::{ProxyMode, RulesSummary};
+use tracer_reach::KnownNode;
 
 const CNI_CONFIGURATION: &str = "/etc/cni/net.d";
 
-pub(super) struct NodeSurvey {
-    pub facts: Facts,
-    pub ruleset: Result<Ruleset>,
+pub(super) struct NodeSurvey<'a> {
+    pub facts: &'a Facts,
+    pub rules: Option<RulesSummary>,
     pub probes: Result<Probes>,
-    pub frontends: Vec<ProxyFrontend>,
     pub cni_plugins: Vec<String>,
-    pub ovs: Option<OvsSurvey>,
+    pub ovs: Option<&'a OvsSurvey>,
     pub encryption: EncryptionSurvey,
-    pub programs: ProgramSurvey,
-    has_ipvs_services: bool,
-}
-
-/// An address and port at which a service is called, from the rules or from IPVS.
-pub(super) struct ProxyFrontend {
-    /// The service's name where the node knows it, or else the address.
-    pub name: String,
-    pub proto: Proto,
-    /// `None` for a NodePort.
-    pub address: Option<SocketAddr>,
-    pub endpoints: Vec<SocketAddr>,
+    pub programs: &'a ProgramSurvey,
+    ipvs_services: usize,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -52,56 +37,30 @@ impl ConntrackUsage {
     }
 }
 
-impl NodeSurvey {
-    pub(super) fn take() -> Result<Self> {
-        let reading = thread::spawn(|| LiveRuleset::read().map(Ruleset::from));
-        let mut facts = survey_node()?;
-        let probes = try_probes(&facts);
-        let ruleset = reading.join().map_err(|_| anyhow!("reading the rules failed"))?;
-        facts.apply(&Fact::ClusterCidrs(ruleset.iter().flat_map(Ruleset::cluster_cidrs).collect()));
-
-        let by_ipvs = virtual_services().into_iter().map(|service| ProxyFrontend {
-            name: service.address.to_string(),
-            proto: service.address.proto,
-            address: Some(service.address.socket()),
-            endpoints: (service.servers.iter().filter(|server| server.weight > 0))
-                .map(|server| server.address.socket())
-                .collect(),
-        });
-        let mut frontends: Vec<_> = by_ipvs.collect();
-        let has_ipvs_services = !frontends.is_empty();
-        frontends.extend(ruleset.iter().flat_map(Ruleset::services).map(|service| ProxyFrontend {
-            name: format!("{}/{}", service.namespace, service.name),
-            proto: Proto(service.proto),
-            address: service.address.map(|address| (address, service.port).into()),
-            endpoints: service.endpoints,
-        }));
-        let (ruleset, cni_plugins) =
-            (ruleset.map_err(Into::into), cni_plugins().unwrap_or_default());
-        let ovs = if facts.has_ovs() { Some(survey_ovs()) } else { None };
-        let (encryption, programs) = (survey_encryption(&facts), survey_programs(&facts));
-        Ok(Self {
-            facts,
-            ruleset,
-            probes,
-            frontends,
-            cni_plugins,
-            ovs,
-            encryption,
-            programs,
-            has_ipvs_services,
-        })
+impl<'a> NodeSurvey<'a> {
+    pub(super) fn take(reading: &'a NodeReading, node: &'a KnownNode) -> Self {
+        Self {
+            facts: &node.facts,
+            rules: node.rules(),
+            probes: try_probes(&node.facts),
+            cni_plugins: cni_plugins().unwrap_or_default(),
+            ovs: reading.ovs.as_ref(),
+            encryption: survey_encryption(&node.facts),
+            programs: &reading.programs,
+            ipvs_services: node.snapshot.namespaces[0].ipvs.known().len(),
+        }
     }
 
-    pub(super) fn proxy_mode(&self) -> Option<ProxyMode> {
-        let by_rules = self.ruleset.as_ref().ok().and_then(Ruleset::proxy_mode);
-        let has_ipvs_link = || self.facts.links().iter().any(|link| link.name == "kube-ipvs0");
-        by_rules.or_else(|| (self.has_ipvs_services || has_ipvs_link()).then_some(ProxyMode::Ipvs))
-    }
-
-    /// False only where it is known that no proxy translates services' addresses.
-    pub(super) fn may_have_proxy(&self) -> bool {
-        self.ruleset.is_err() || self.proxy_mode().is_some()
+    /// With its number of frontends.
+    pub(super) fn proxy(&self) -> Option<(ProxyMode, usize)> {
+        let has_ipvs = self.ipvs_services > 0
+            || self.facts.links().iter().any(|link| link.name == "kube-ipvs0");
+        let mode = self
+            .rules
+            .as_ref()
+            .and_then(|it| it.proxy_mode)
+            .or(has_ipvs.then_some(ProxyMode::Ipvs))?;
+        Some((mode, self.ipvs_services + self.rules.as_ref().map_or(0, |it| it.frontends)))
     }
 
     pub(super) fn conntrack(&self) -> Option<ConntrackUsage> {

@@ -2,13 +2,11 @@
 
 use std::io::{self, Write};
 
-use anstyle::{AnsiColor, Style};
 use tracer_model::{
-    finding::Severity,
     record::{OvsDaemon, Probes},
     text::printable,
 };
-use tracer_output::list;
+use tracer_output::{list, write_audit};
 
 use super::{
     CheckReport,
@@ -16,37 +14,17 @@ use super::{
 };
 
 const WIDTH: usize = 100;
-const PLAIN: Style = Style::new();
-const BOLD: Style = Style::new().bold();
-const YELLOW: Style = AnsiColor::Yellow.on_default().bold();
 
 impl CheckReport {
-    pub fn write_text(&self, out: &mut impl Write) -> io::Result<()> {
+    pub fn write_text(&self, out: &mut impl Write, colour: bool) -> io::Result<()> {
         for (label, lines) in self.rows() {
             let labels = std::iter::once(label).chain(std::iter::repeat(""));
             for (label, text) in labels.zip(lines) {
-                write_wrapped(out, &format!("{label:<11}"), &text, PLAIN)?;
+                write_wrapped(out, &format!("{label:<11}"), &text)?;
             }
         }
-        for concern in &self.concerns {
-            let style = if concern.severity == Severity::Info { BOLD } else { YELLOW };
-            let title = format!("{}[{}]: {}", concern.severity, concern.code, concern.message);
-            writeln!(out)?;
-            write_wrapped(out, "", &title, style)?;
-            write_wrapped(out, "  node: ", &concern.evidence, PLAIN)?;
-            write_wrapped(out, "   fix: ", &concern.fix, BOLD)?;
-        }
-        let warns = self.concerns.iter().any(|concern| concern.severity > Severity::Info);
-        let verdict = match (warns, self.rules.is_some()) {
-            (true, _) => {
-                "Settings only suggest a fault. To prove it, trace a call: viptrace svc/NAME"
-            }
-            (false, true) => "No setting that was checked is likely to break services.",
-            (false, false) => {
-                "No setting that was checked is likely to break services; rules were not."
-            }
-        };
-        writeln!(out, "\n{verdict}")
+        writeln!(out)?;
+        write_audit(out, &self.audit, colour)
     }
 
     fn rows(&self) -> Vec<(&'static str, Vec<String>)> {
@@ -194,14 +172,12 @@ fn hidden(probes: &Probes) -> Vec<String> {
     lines
 }
 
-fn write_wrapped(out: &mut impl Write, lead: &str, text: &str, style: Style) -> io::Result<()> {
+fn write_wrapped(out: &mut impl Write, lead: &str, text: &str) -> io::Result<()> {
     let hanging = " ".repeat(lead.len());
     let options = textwrap::Options::new(WIDTH)
         .initial_indent(lead)
         .subsequent_indent(&hanging)
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
     let text = printable(text);
-    textwrap::wrap(&text, options)
-        .iter()
-        .try_for_each(|line| writeln!(out, "{style}{line}{style:#}"))
+    textwrap::wrap(&text, options).iter().try_for_each(|line| writeln!(out, "{line}"))
 }

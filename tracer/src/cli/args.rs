@@ -62,6 +62,29 @@ pub struct CaptureArgs {
     pub max_files: u64,
 }
 
+/// `-w`, for a command whose capture is written once, at its end.
+#[derive(Debug, Args)]
+pub struct SnapshotArgs {
+    /// Also write a capture with the whole snapshot, for `viptrace why -r`; with -, to standard output
+    #[arg(short, long, value_name = "FILE")]
+    pub write: Option<PathBuf>,
+    /// Overwrite that file if it exists
+    #[arg(long, requires = "write")]
+    pub force: bool,
+}
+
+impl SnapshotArgs {
+    pub fn capture(&self) -> CaptureArgs {
+        CaptureArgs {
+            write: self.write.clone(),
+            force: self.force,
+            snaplen: None,
+            max_size: None,
+            max_files: 0,
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterArgs {

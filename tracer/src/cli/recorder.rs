@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Result, bail};
 use tracer_capture::{Rotating, Rotation, TraceId, Writer};
 use tracer_model::{filter::UsageError, record::Record};
-use tracer_terminal::live_output::CaptureTarget;
+use tracer_terminal::{StdStream, live_output::CaptureTarget};
 
 use super::args::CaptureArgs;
 
@@ -78,6 +78,15 @@ impl<'a> Recorder<'a> {
 
     pub fn is_open(&self) -> bool {
         self.sink.is_some()
+    }
+
+    /// Writes traces that have ended, and says where the results then go.
+    pub fn write_all(recorder: Option<Self>, traces: &[Vec<Record>]) -> io::Result<StdStream> {
+        let Some(mut recorder) = recorder else { return Ok(StdStream::Stdout) };
+        for (trace, records) in (0..).map(TraceId).zip(traces) {
+            records.iter().try_for_each(|record| recorder.write(trace, record))?;
+        }
+        Ok(recorder.target().stream_for_results())
     }
 
     /// `trace` tells the nodes apart, where there are several.

@@ -8,6 +8,8 @@ use super::args::TraceArgs;
 
 const EXAMPLES: &str = "\
 Examples:
+  viptrace why pod/cart svc/web    Say whether a pod can reach a service, and if not, why
+  viptrace check                   Prove that this node works
   viptrace 10.96.0.10:53           Trace a service by its address
   viptrace svc/web -n shop         Trace a service by its name
   viptrace pod/db-0 --port 5432    Trace a pod's traffic on one port
@@ -16,7 +18,8 @@ Examples:
   viptrace top                     See which services fail or are slow
   viptrace watch --dir faults      Wait for a fault, and keep its evidence
 
-Exit status: 0 finished, 1 could not do its job, 2 usage, 3 an error finding under --fail-on-finding.";
+Exit status: 0 finished, 1 could not do its job, 2 usage, 3 an error finding under --fail-on-finding, or a \
+failing call under why, 4 why cannot tell.";
 
 /// Shows each packet's path through a Kubernetes node, and says why a connection fails.
 #[derive(Debug, Parser)]
@@ -34,6 +37,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(super) enum CliCommand {
+    /// Say whether FROM can reach TO, and if not, why
+    Why(Box<super::why::Args>),
     /// Show services, backends and findings on a screen that keeps up to date
     Top(super::top::Args),
     /// Wait for faults on all of the node's traffic, for as long as it takes, and keep their evidence
@@ -47,9 +52,13 @@ pub(super) enum CliCommand {
     Report(super::report::Args),
     /// Copy a capture with its addresses and names replaced
     Anonymize(super::anonymize::Args),
-    /// Say what this node is, which probes work on it, and which settings are likely to break services
+    /// Say what this node is, and simulate the calls that must work on any node
     #[cfg(live)]
     Check(super::check::Args),
+    /// The calls of `kubectl viptrace check --call`. No service or pod can have this name
+    #[cfg(live)]
+    #[command(name = "_echo", hide = true)]
+    Echo(super::echo::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

@@ -12,6 +12,8 @@ pub enum Exit {
     Failed = 1,
     Usage = 2,
     Finding = 3,
+    /// `why` cannot tell.
+    Unknown = 4,
 }
 
 /// Tells the user of an error, and gives the exit status.

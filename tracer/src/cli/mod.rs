@@ -5,6 +5,8 @@ pub mod args;
 #[cfg(live)]
 mod check;
 mod command;
+#[cfg(live)]
+mod echo;
 mod exit;
 mod files;
 mod filter;
@@ -21,6 +23,7 @@ mod top;
 mod trace;
 #[cfg(live)]
 mod watch;
+pub mod why;
 
 use std::{io, process::ExitCode};
 
@@ -46,6 +49,9 @@ pub fn prepare() {
 
 fn run(cli: Cli) -> anyhow::Result<Exit> {
     match cli.command {
+        Some(CliCommand::Why(args)) => why::run(&args),
+        #[cfg(live)]
+        Some(CliCommand::Echo(args)) => echo::run(&args),
         Some(CliCommand::Top(args)) => top::run(&args),
         #[cfg(live)]
         Some(CliCommand::Watch(args)) => watch::run(&args),

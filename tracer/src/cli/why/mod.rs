@@ -1,0 +1,123 @@
+//! `viptrace why`.
+//!
+//! The traces that it answers from come from `files`, from this node (`live`), or from the kubectl plugin's pods. `show`
+//! takes any of them to the answer.
+
+#[cfg(live)]
+mod calls;
+mod files;
+#[cfg(live)]
+mod live;
+mod show;
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::Result;
+pub use show::{Evidence, join, show};
+use tracer_model::{cluster::Unresolved, filter::UsageError, net::Proto};
+use tracer_reach::{Question, QuestionError};
+use tracer_terminal::results::{OutputFormat, OutputStyle};
+
+use super::{
+    args::{ClusterArgs, KernelArgs, SnapshotArgs},
+    exit::Exit,
+    recorder::Recorder,
+};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  why pod/cart svc/web -n shop                    Simulate the call; nothing is sent
+  why deploy/cart https://pay.example.com --call  Look the name up and call it, as the pod would
+  why 203.0.113.7 node/worker-3:30080             From outside to a NodePort
+
+Exit status: 0 reachable or leaves, 1 could not do its job, 2 usage, 3 blocked or partial, 4 unknown.";
+
+/// What the kubectl plugin takes too.
+#[derive(Debug, clap::Args)]
+pub struct QuestionArgs {
+    /// pod/NAME, deploy/NAME, sts/NAME, ds/NAME, node/NAME or an address
+    #[arg(value_name = "FROM")]
+    from: String,
+    /// svc/NAME, pod/NAME, an address, a host name or a URL, with :PORT unless it has only one
+    #[arg(value_name = "TO")]
+    to: String,
+    /// The namespace of the names
+    #[arg(short, long)]
+    pub namespace: Option<String>,
+    /// tcp, udp or icmp [default: that of the port]
+    #[arg(long)]
+    proto: Option<Proto>,
+    /// Make the call and trace it: a handshake or a DNS query, to TO and to each of its backends
+    #[arg(long)]
+    pub call: bool,
+    /// The format of the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    output: OutputFormat,
+    /// Show every backend's path, and each rule's text
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    pub snapshot: SnapshotArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    question: QuestionArgs,
+    /// Answer from a snapshot that `viptrace check -w` wrote; give it once for each node. It needs no root
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["call", "btf", "kubeconfig", "context"])]
+    read: Vec<PathBuf>,
+    /// What the kubectl plugin has found TO to stand for, and that service's backends
+    #[arg(long, value_name = "ADDRESS:PORT", requires_all = ["call", "proto"], hide = true)]
+    destination: Vec<SocketAddr>,
+    #[arg(long, value_name = "ADDRESS:PORT", requires = "call", hide = true)]
+    backend: Vec<SocketAddr>,
+    /// Only write the capture, for the kubectl plugin
+    #[arg(long, requires = "write", hide = true)]
+    capture_only: bool,
+    #[command(flatten)]
+    kernel: KernelArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+impl QuestionArgs {
+    pub fn parse(&self) -> Result<Question> {
+        Question::parse(&self.from, &self.to, self.namespace.as_deref(), self.proto).map_err(usage)
+    }
+
+    pub fn style(&self) -> OutputStyle {
+        OutputStyle { format: self.output, verbose: self.verbose, quiet: false }
+    }
+}
+
+/// A question that cannot be answered is a usage error, unless the API server failed to answer.
+pub fn usage(error: QuestionError) -> anyhow::Error {
+    match error {
+        QuestionError::Unresolved(Unresolved::Unanswered { .. }) => error.into(),
+        _ => UsageError(error.to_string()).into(),
+    }
+}
+
+pub(super) fn run(args: &Args) -> Result<Exit> {
+    let (question, capture) = (args.question.parse()?, args.question.snapshot.capture());
+    if let Some(path) = &capture.write {
+        super::files::check_output(path, &args.read, capture.force)?;
+    }
+    let recorder = Recorder::new(&capture)?;
+    let evidence = match &args.read[..] {
+        #[cfg(live)]
+        [] => live::gather(args, &question)?,
+        #[cfg(not(live))]
+        [] => anyhow::bail!(UsageError(
+            "this build of viptrace cannot read a node; give a snapshot with -r".to_owned()
+        )),
+        paths => files::read(paths)?,
+    };
+    let stream = Recorder::write_all(recorder, &evidence.traces)?;
+    if args.capture_only {
+        return Ok(Exit::Finished);
+    }
+    show(&question, evidence, args.question.style(), stream)
+}

@@ -4,10 +4,15 @@ use std::{path::PathBuf, time::Duration};
 
 use clap::Parser;
 use tracer_terminal::results::OutputFormat;
-use viptrace::cli::args::{ClusterArgs, TraceArgs, duration};
+use viptrace::cli::{
+    args::{ClusterArgs, SnapshotArgs, TraceArgs, duration},
+    why::{self, QuestionArgs},
+};
 
 const EXAMPLES: &str = "\
 Examples:
+  kubectl viptrace why pod/cart svc/web -n shop    Say whether a pod can reach a service, and if not, why
+  kubectl viptrace check --all-nodes               Prove that the nodes work, and agree with each other
   kubectl viptrace svc/web -n shop                 Trace a service on the nodes of its pods
   kubectl viptrace svc/web pod/cart-0 -n shop      Trace on a client's node too
   kubectl viptrace deploy/cart -n shop             Trace a workload's pods, as they come and go
@@ -17,7 +22,9 @@ Examples:
   kubectl viptrace findings                        List what the nodes' watches have found
 
 Exit status: 0 finished, 1 could not do its job or a node is missing, 2 usage, 3 an error finding under \
---fail-on-finding.";
+--fail-on-finding, or a failing call under why, 4 why cannot tell.";
+
+const KUBECONFIG_HELP: &str = "The kubeconfig [default: $KUBECONFIG or ~/.kube/config]";
 
 const NOT_FOR_TOP: [&str; 3] = ["output", "verbose", "quiet"];
 
@@ -37,6 +44,10 @@ pub struct PluginCli {
 
 #[derive(Debug, clap::Subcommand)]
 pub(crate) enum PluginCommand {
+    /// Say whether FROM can reach TO, and if not, why, from the nodes of both ends
+    Why(Box<WhyArgs>),
+    /// Simulate the calls that must work on each node, and hold the nodes against each other
+    Check(Box<CheckArgs>),
     /// Show the nodes' services, backends and findings on a screen that keeps up to date
     #[command(mut_args(|arg| if NOT_FOR_TOP.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg }))]
     Top(Box<Args>),
@@ -44,6 +55,50 @@ pub(crate) enum PluginCommand {
     Findings(FindingsArgs),
     /// Save a watch's finding, with what the other nodes' watches have of it, as one capture
     Fetch(FetchArgs),
+}
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = why::EXAMPLES)]
+#[command(mut_arg("kubeconfig", |arg| arg.help(KUBECONFIG_HELP)))]
+pub(crate) struct WhyArgs {
+    #[command(flatten)]
+    pub question: QuestionArgs,
+    /// The most nodes to read: the client's, and those with the most backends
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    pub max_nodes: u16,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub pods: PodArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[command(mut_arg("kubeconfig", |arg| arg.help(KUBECONFIG_HELP)))]
+pub(crate) struct CheckArgs {
+    /// Check these nodes [default: the first five]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = object_name)]
+    pub node: Vec<String>,
+    /// Check every Linux node
+    #[arg(long, conflicts_with = "node")]
+    pub all_nodes: bool,
+    /// How many nodes to work on at a time
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u16).range(1..))]
+    pub parallel: u16,
+    /// Have each node send a few others a small echo request and a full-size one
+    #[arg(long)]
+    pub call: bool,
+    /// The format of the results
+    #[arg(short, long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    pub output: OutputFormat,
+    /// Exit with status 3 if there is a warning
+    #[arg(long)]
+    pub fail_on_finding: bool,
+    #[command(flatten)]
+    pub snapshot: SnapshotArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub pods: PodArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -85,7 +140,7 @@ pub(crate) struct FetchArgs {
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("duration", |arg| arg.help("Stop after this long, such as 10s or 5m [default: 1h]")))]
 #[command(mut_arg("btf", |arg| arg.hide(true)))]
-#[command(mut_arg("kubeconfig", |arg| arg.help("The kubeconfig [default: $KUBECONFIG or ~/.kube/config]")))]
+#[command(mut_arg("kubeconfig", |arg| arg.help(KUBECONFIG_HELP)))]
 pub(crate) struct Args {
     /// The trace is shown by `top`.
     #[arg(skip)]
@@ -112,7 +167,7 @@ pub(crate) struct NodeArgs {
     pub max_nodes: u16,
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Pods")]
 pub(crate) struct PodArgs {
     /// Where the tracing pods run [default: that of -n, or the context's]

@@ -6,7 +6,7 @@ use tokio::sync::Notify;
 use tracer_kube::{Cluster, ClusterOptions, Update};
 use tracer_model::{
     bounded_map::BoundedMap,
-    cluster::{ClusterFact, Directory, Target},
+    cluster::{ClusterFact, Directory, Target, Unresolved},
     net::Endpoint,
     record::{Fact, Observation, Record},
     time::Time,
@@ -59,6 +59,17 @@ impl ClusterNames {
         });
         cluster.offer_services(Vec::new());
         Self { cluster, changed, state }
+    }
+
+    /// All that is known once the server has answered about `targets`, and why one of their names was not found.
+    pub(crate) async fn settled(&self, targets: &[Target]) -> (Directory, Option<Unresolved>) {
+        let unresolved = if targets.iter().any(Target::is_name) {
+            self.cluster.resolve().await.err()
+        } else {
+            None
+        };
+        self.cluster.settle(targets).await;
+        (self.cluster.directory(), unresolved)
     }
 
     /// Starts with what is known now.

@@ -9,8 +9,8 @@ use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
 use kube::Client;
-pub(crate) use nodes::PlannedNode;
-use scope::TargetScope;
+pub(crate) use nodes::{PlannedNode, find as find_node, linux_nodes};
+pub(crate) use scope::TargetScope;
 use tokio::time::{Instant, sleep};
 use tracer_kube::Cluster;
 use tracer_model::{

@@ -31,23 +31,14 @@ pub(super) async fn pick(
     scope: &TargetScope,
     client: &Client,
 ) -> Result<(Vec<PlannedNode>, LeftOut)> {
-    let api = Api::<v1::Node>::all(client.clone());
     let names = if args.nodes.node.is_empty() {
-        choose(args, scope, &api).await?
+        choose(args, scope, client).await?
     } else {
         Vec::from_iter(BTreeSet::from_iter(args.nodes.node.iter().cloned()))
     };
-    let answers = join_all(names.iter().map(|name| ask(api.get(name)))).await;
+    let found = join_all(names.iter().map(|name| find(client, name, &args.pods.tolerate))).await;
     let (mut nodes, mut left_out) = (Vec::new(), Vec::new());
-    for (name, answer) in names.into_iter().zip(answers) {
-        let node = match answer {
-            Ok(object) => examine(&object, &args.pods.tolerate),
-            Err(error) if code(&error) == Some(404) => {
-                Err(anyhow!("there is no such node; `kubectl get nodes` lists them"))
-            }
-            // The user may not read nodes. Any problem then shows when the pod is created.
-            Err(_) => Ok(PlannedNode { name: name.clone(), ..PlannedNode::default() }),
-        };
+    for (name, node) in names.into_iter().zip(found) {
         match node {
             Ok(node) => nodes.push(node),
             Err(error) => left_out.push((name, error)),
@@ -56,14 +47,31 @@ pub(super) async fn pick(
     Ok((nodes, left_out))
 }
 
-async fn choose(args: &Args, scope: &TargetScope, api: &Api<v1::Node>) -> Result<Vec<String>> {
+/// Fails for a node on which no pod can run.
+pub(crate) async fn find(client: &Client, name: &str, tolerated: &[String]) -> Result<PlannedNode> {
+    match ask(Api::<v1::Node>::all(client.clone()).get(name)).await {
+        Ok(object) => examine(&object, tolerated),
+        Err(error) if code(&error) == Some(404) => {
+            Err(anyhow!("there is no such node; `kubectl get nodes` lists them"))
+        }
+        // The user may not read nodes. Any problem then shows when the pod is created.
+        Err(_) => Ok(PlannedNode { name: name.to_owned(), ..PlannedNode::default() }),
+    }
+}
+
+pub(crate) async fn linux_nodes(client: &Client) -> Result<Vec<String>> {
+    let linux = ListParams::default().labels("kubernetes.io/os!=windows");
+    let all = ask(Api::<v1::Node>::all(client.clone()).list_metadata(&linux)).await;
+    let all = all.map_err(|error| {
+        anyhow!("cannot list the nodes: {}; name them with --node", cause(&error))
+    })?;
+    Ok(all.iter().map(ResourceExt::name_any).collect())
+}
+
+async fn choose(args: &Args, scope: &TargetScope, client: &Client) -> Result<Vec<String>> {
     let mut names = scope.nodes();
     if args.nodes.all_nodes {
-        let linux = ListParams::default().labels("kubernetes.io/os!=windows");
-        let all = ask(api.list_metadata(&linux)).await.map_err(|error| {
-            anyhow!("cannot list the nodes: {}; name them with --node", cause(&error))
-        })?;
-        let others = all.iter().map(ResourceExt::name_any).filter(|name| !names.contains(name));
+        let others = linux_nodes(client).await?.into_iter().filter(|name| !names.contains(name));
         names.append(&mut others.collect());
     } else if scope.lacks_clients() {
         console::tell(

@@ -18,7 +18,7 @@ use tracer_model::{
 pub(super) const PROTOCOLS: [Proto; 3] = [Proto::TCP, Proto::UDP, Proto::SCTP];
 
 #[derive(Debug, Default)]
-pub(super) struct TargetScope {
+pub(crate) struct TargetScope {
     pub selectors: BTreeSet<Selector>,
     /// The nodes of what was named itself: pods, and node addresses.
     named: BTreeSet<String>,
@@ -27,7 +27,7 @@ pub(super) struct TargetScope {
 }
 
 impl TargetScope {
-    pub(super) fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
+    pub(crate) fn of(filter: &Filter, directory: &Directory) -> Result<Self> {
         let mut scope = Self::default();
         let of_hosts = filter.only.src.iter().chain(&filter.only.dst).filter_map(Host::name);
         for target in filter.targets.iter().chain(of_hosts) {
@@ -80,7 +80,7 @@ impl TargetScope {
     }
 
     /// The most telling first.
-    pub(super) fn nodes(&self) -> Vec<String> {
+    pub(crate) fn nodes(&self) -> Vec<String> {
         let mut backends: Vec<_> =
             self.backends.keys().filter(|it| !self.named.contains(*it)).collect();
         backends.sort_by_key(|node| std::cmp::Reverse(self.backends[*node]));

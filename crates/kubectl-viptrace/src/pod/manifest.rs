@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
-use crate::args::Args;
+use crate::args::PodArgs;
 
 pub(super) const CONTAINER: &str = "viptrace";
 pub(super) const LABEL: (&str, &str) = ("app.kubernetes.io/managed-by", "kubectl-viptrace");
@@ -22,16 +22,16 @@ pub(crate) fn is_tolerated(key: &str, tolerated: &[String]) -> bool {
 
 /// `arguments` are only noted, for whoever audits the pod.
 pub(crate) fn manifest(
-    args: &Args,
+    args: &PodArgs,
+    duration: Duration,
     namespace: &str,
     node: &str,
     arguments: &[String],
 ) -> Result<Pod> {
-    let start = args.pods.start_timeout.as_secs().saturating_add(HEARTBEAT_TIMEOUT.as_secs());
+    let start = args.start_timeout.as_secs().saturating_add(HEARTBEAT_TIMEOUT.as_secs());
     // The kubelet's own limit also ends a pod that never starts.
-    let deadline =
-        args.duration().as_secs().saturating_add(start.saturating_mul(2)).min(i32::MAX as u64);
-    let keys = args.pods.tolerate.iter().map(String::as_str).chain([NOT_READY]);
+    let deadline = duration.as_secs().saturating_add(start.saturating_mul(2)).min(i32::MAX as u64);
+    let keys = args.tolerate.iter().map(String::as_str).chain([NOT_READY]);
     let mut tolerations: Vec<_> =
         keys.map(|key| json!({"key": key, "operator": "Exists", "effect": "NoExecute"})).collect();
     // A kubelet that is short of memory refuses a pod that asks for none, unless it has this.
@@ -60,7 +60,7 @@ pub(crate) fn manifest(
             "tolerations": tolerations,
             "containers": [{
                 "name": CONTAINER,
-                "image": args.pods.image,
+                "image": args.image,
                 "imagePullPolicy": "IfNotPresent",
                 "command": ["sh", "-c", include_str!("keep.sh"), "keep", start.to_string(), HEARTBEAT_TIMEOUT.as_secs().to_string()],
                 "workingDir": "/run/viptrace",

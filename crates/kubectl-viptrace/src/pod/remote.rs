@@ -1,11 +1,12 @@
-//! The three commands that run in a pod, each over a connection of its own.
+//! The commands that run in a pod, each over a connection of its own.
 //!
 //! The records do not go through the container's own output, which the node would keep in its logs. The
 //! heartbeats do not share the records' connection, which stalls whenever the user's pager does.
 
-use std::pin::pin;
+use std::{io::Read, pin::pin};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use flate2::read::GzDecoder;
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::Status};
 use kube::{
     Api,
@@ -34,6 +35,9 @@ take() { read -r line && [ -n "$line" ] && printf '%s' "$line" >meanings.new && 
 take || exit 0
 { while take; do :; done; [ /proc/$$/cwd -ef . ] && kill $$; } <&3 >/dev/null 2>&1 &
 export VIPTRACE_NO_GREETING=1; exec ./viptrace "$@" -w /dev/fd/4 4>&1 >/dev/null"#;
+/// A snapshot is tens of times shorter once it is compressed. A pipeline's status is only that of its last command.
+const RUN: &str = r#"unset KUBERNETES_SERVICE_HOST; rm -f failed
+{ ./viptrace "$@" || : >failed; } | gzip; [ ! -e failed ]"#;
 /// The file in which `TRACE` keeps the resolved targets.
 pub(crate) const RESOLVED_TARGETS_FILE: &str = "meanings";
 const BUFFER: usize = 64 << 10;
@@ -140,6 +144,40 @@ pub(crate) async fn install(api: &Api<Pod>, pod: &str, binary: &Binary) -> Resul
     Ok(())
 }
 
+/// Runs a command of viptrace's that ends by itself, and returns its standard output.
+pub(crate) async fn run(
+    api: &Api<Pod>,
+    pod: &str,
+    arguments: &[String],
+    notify: impl Fn(&str),
+) -> Result<Vec<u8>> {
+    let ExecStreams { stdin: _open, mut stdout, stderr, mut process } =
+        exec(api, pod, RUN, arguments).await?;
+    let (mut gzipped, mut output) = (Vec::new(), Vec::new());
+    let (ended, error, read) = tokio::join!(
+        outcome(&mut process),
+        relay(stderr, notify),
+        stdout.read_to_end(&mut gzipped)
+    );
+    conclude(ended, error)?;
+    let unpacked =
+        read.and_then(|_| Read::read_to_end(&mut GzDecoder::new(&gzipped[..]), &mut output));
+    unpacked.context("its output did not arrive whole; try again")?;
+    Ok(output)
+}
+
+/// From a command's status, and the error that viptrace wrote.
+fn conclude(ended: Option<Result<(), String>>, error: Option<String>) -> Result<()> {
+    match (ended, error) {
+        (Some(Ok(())), _) => Ok(()),
+        (Some(Err(_)), Some(error)) => bail!("{error}"),
+        (Some(Err(status)), None) => {
+            bail!("its tracer was ended ({status}); `kubectl get events` may say by what")
+        }
+        (None, _) => bail!("the connection to its pod broke; try again"),
+    }
+}
+
 /// Starts the tracer, and returns its capture stream and a future that lasts as long as it does.
 ///
 /// It is told to end once `stop` is ready. `notify` gets the lines that it has for the user.
@@ -168,14 +206,8 @@ pub(crate) async fn trace<S: Future<Output = ()>, N: Fn(&str)>(
             std::future::pending().await
         };
         let ended = async { tokio::join!(outcome(&mut process), relay(stderr, notify)) };
-        match tokio::select! { ended = ended => ended, never = stopping => never } {
-            (Some(Ok(())), _) => Ok(()),
-            (Some(Err(_)), Some(error)) => bail!("{error}"),
-            (Some(Err(status)), None) => {
-                bail!("its tracer was ended ({status}); `kubectl get events` may say by what")
-            }
-            (None, _) => bail!("the connection to its pod broke; try again"),
-        }
+        let (ended, error) = tokio::select! { ended = ended => ended, never = stopping => never };
+        conclude(ended, error)
     };
     Ok((stdout, running))
 }

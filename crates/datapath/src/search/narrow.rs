@@ -122,11 +122,21 @@ impl Search<'_> {
     ) -> Option<Trial> {
         self.trials_left = MAX_EXCEPTIONS as u32;
         let mut trial = self.attempt(start, exception(start, ip_rules, width)?)?;
-        while !trial.path.verdict.is_good() {
+        // A tunnel's own packet may still be sent astray by the ip rule, to a gateway that the model takes to answer.
+        while !trial.path.verdict.is_good() || takes_any(&trial, ip_rules) {
             trial = self.attempt(&trial, exception(&trial, ip_rules, width)?)?;
         }
         Some(trial)
     }
+}
+
+fn takes_any(trial: &Trial, ip_rules: &[(NetnsId, &IpRule)]) -> bool {
+    trial.path.steps.iter().any(|step| match step.kind {
+        StepKind::Route(_, found) => {
+            found.rule_in(&trial.world[step.ns]).is_some_and(|it| ip_rules.contains(&(step.ns, it)))
+        }
+        _ => false,
+    })
 }
 
 fn working_backends(call: &Call, world: &World) -> usize {

@@ -33,6 +33,26 @@ impl Path {
         prediction::of(world, self)
     }
 
+    /// A gateway that a packet is sent by though its destination is on the link, and of which nothing shows that it exists:
+    /// no known namespace has its address, and the sender has never resolved it.
+    pub fn unproven_gateway(&self, world: &World) -> Option<(NetnsId, IpAddr)> {
+        self.steps.iter().find_map(|step| {
+            let (StepKind::Route(to, found), netns) = (&step.kind, &world[step.ns]) else {
+                return None;
+            };
+            let gateway = found.route_in(netns)?.gateway?;
+            let is_on_link =
+                netns.addresses.iter().any(|own| !own.has_no_route && own.net.contains(to));
+            let is_resolved = netns
+                .neighbours
+                .known()
+                .iter()
+                .any(|it| it.address == gateway && it.state.mac().is_some());
+            let is_known = is_resolved || world.holders(gateway).next().is_some();
+            (step.ns.is_node() && is_on_link && !is_known).then_some((step.ns, gateway))
+        })
+    }
+
     /// The rule or policy that drops the packet.
     pub fn quote_dropping_rule(&self, world: &World) -> Option<QuotedRule> {
         self.dropping_rule().map(|at| world.quote(at.chain, world.rule(at)))

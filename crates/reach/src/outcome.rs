@@ -68,6 +68,8 @@ pub enum Doubt {
     SocketProgram,
     /// The pod's own rules hand the call to a proxy at this port, which makes a call of its own.
     Sidecar(u16),
+    /// It works only if this gateway exists, and the node has never heard from it.
+    Gateway(IpAddr),
     /// The address may be a service's, and the node translates none.
     NoServiceRules,
 }
@@ -142,7 +144,11 @@ impl KnownNodes {
                     .unwrap_or(outcome);
             }
             let root = NetnsId::of_node(outcome.call.node);
-            let doubt = sidecar(&outcome.path).filter(|_| outcome.verdict.is_good());
+            let gateway =
+                || outcome.path.unproven_gateway(world).map(|(ns, it)| (ns, Doubt::Gateway(it)));
+            let doubt = (outcome.verdict == Verdict::Reachable).then(gateway).flatten();
+            let doubt =
+                doubt.or_else(|| sidecar(&outcome.path)).filter(|_| outcome.verdict.is_good());
             let doubt = has_socket_program.then_some((root, Doubt::SocketProgram)).or(doubt);
             Some(if doubt.is_some() {
                 Outcome { verdict: Verdict::Unknown, doubt, ..outcome }

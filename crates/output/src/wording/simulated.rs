@@ -203,6 +203,11 @@ pub(crate) fn doubt(place: &Place, doubt: &Doubt, is_named: bool) -> String {
         Doubt::Sidecar(port) => {
             format!("{who} redirects it to a proxy on port {port}, which makes a call of its own")
         }
+        Doubt::Gateway(gateway) => {
+            format!(
+                "{who} sends it by the gateway {gateway}, which it has never resolved, in place of straight to a machine on its link"
+            )
+        }
         Doubt::NoServiceRules => {
             format!(
                 "{who} has no rules for any service, so if this is a service's address, nothing translates it; run viptrace check"

@@ -23,6 +23,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_queue_is_not_blamed_for_a_race),
         case!(a_failing_request_is_not_compared_with_a_reply),
         case!(a_silent_server_outside_has_no_culprit),
+        case!(a_refusal_from_outside_is_not_blamed_on_a_missing_ip_rule),
     ]
 }
 
@@ -152,4 +153,18 @@ fn a_silent_server_outside_has_no_culprit() -> Result<()> {
     fails(&lab, "{outsider}:8443")?;
     tracer.wait_for(&json!({"code": "no-reply", "severity": "error", "culprit": null}))?;
     tracer.stop()?.lacks(json!({"culprit": {"node": "*"}}))
+}
+
+/// The client lacks the ip rule that the other pod has, which would explain silence.
+fn a_refusal_from_outside_is_not_blamed_on_a_missing_ip_rule() -> Result<()> {
+    let lab = lab(Lab::with_outsider)?;
+    lab.plug(Role::Node, "ens6", "wire-second")?;
+    lab.node().ip("link set ens6 up
+        addr add {node_alias}/32 dev ens6
+        route add {outsider} dev ens6 table 2
+        rule add from {api} lookup 2")?;
+    let mut tracer = Tracer::start(&lab, "{client}")?;
+    fails(&lab, "{outsider}:8444")?;
+    tracer.wait_for(&json!({"code": "port-closed"}))?;
+    tracer.stop()?.lacks(json!({"culprit": {"kind": "ip-rule"}}))
 }

@@ -52,9 +52,11 @@ impl FindingTable {
             // Answers have shown that the network outside does carry such packets.
             let is_disproved =
                 finding.remarks.iter().any(|it| matches!(it, Remark::DisprovingFlow(_)));
-            let is_sound = |it: &Culprit| {
-                !is_disproved
-                    || it.prediction.as_ref().is_some_and(|it| !it.failure.is_beyond_the_nodes())
+            // A reset from the server shows that the call got there, and that its answer got back.
+            let has_arrived = matches!(finding.cause, Cause::PortClosed { .. });
+            let is_sound = |it: &Culprit| match &it.prediction {
+                Some(prediction) => !is_disproved || !prediction.failure.is_beyond_the_nodes(),
+                None => !is_disproved && !has_arrived,
             };
             let difference = search.difference().map(|it| Remark::Differs(Box::new(it)));
             if let Some(difference) = difference

@@ -13,6 +13,10 @@ pub struct RulesSummary {
     pub proxy_backends: Vec<Backend>,
     /// Each address or NodePort of a service counts once for each of its ports.
     pub frontends: usize,
+    /// Whether any service's own address, as against a NodePort, leads to an endpoint.
+    pub translates_address: bool,
+    /// Packets reach kube-proxy's chain for services, and it has no chain for any single service.
+    pub is_proxy_idle: bool,
 }
 
 impl RulesSummary {
@@ -21,6 +25,7 @@ impl RulesSummary {
         let serves = |backend: &Backend| {
             !kube::services(tables.iter().filter(|table| table.backend == *backend)).is_empty()
         };
+        let frontends = kube::services(tables.iter());
         Self {
             proxy_mode: kube::proxy_mode(tables.iter()),
             proxy_backends: rule_counts
@@ -28,7 +33,11 @@ impl RulesSummary {
                 .map(|(backend, _)| *backend)
                 .filter(serves)
                 .collect(),
-            frontends: kube::services(tables.iter()).len(),
+            frontends: frontends.len(),
+            translates_address: frontends
+                .iter()
+                .any(|it| it.address.is_some() && !it.endpoints.is_empty()),
+            is_proxy_idle: kube::is_idle(tables),
             rule_counts,
         }
     }

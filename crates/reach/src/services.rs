@@ -57,14 +57,14 @@ impl KnownNode {
     }
 
     /// Whether it is known that nothing on the node translates any service's address: no rule, and no IPVS, Open
-    /// vSwitch or BPF program that could.
+    /// vSwitch or BPF program that could. A kube-proxy that has written its rules, and knows of no service, is not that.
     pub(crate) fn translates_no_service(&self) -> bool {
         let facts = &self.facts;
         let has_other_dataplane =
             facts.has_ovs() || facts.has_link_programs() || facts.has_socket_programs();
         !has_other_dataplane
             && self.snapshot.namespaces[0].ipvs.known().is_empty()
-            && self.rules().is_some_and(|it| it.frontends == 0)
+            && self.rules().is_some_and(|it| !it.translates_address && !it.is_proxy_idle)
     }
 }
 

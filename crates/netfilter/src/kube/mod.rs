@@ -69,6 +69,23 @@ pub(crate) fn proxy_mode<'a>(
     tables.any(|table| table.name == nftables::TABLE).then_some(ProxyMode::Nftables).or(iptables)
 }
 
+/// Whether kube-proxy's rules are as it writes them when it knows of no service. A flush leaves no jump to its chains, or
+/// leaves the chains of single services.
+pub(crate) fn is_idle(tables: &[NfTable]) -> bool {
+    let is_hooked = |table: &NfTable| {
+        let rules = table.bases().filter(|(_, base)| base.nat).flat_map(|(id, _)| &table[id].rules);
+        rules
+            .flat_map(|rule| table.targets(rule))
+            .any(|to| matches!(&*table[to].name, "KUBE-SERVICES" | "services"))
+    };
+    let mut chains = tables.iter().flat_map(|table| &table.chains);
+    tables.iter().any(is_hooked)
+        && !chains.any(|it| {
+            it.name.starts_with("KUBE-SVC-")
+                || it.name.starts_with("service-") && it.name.contains('/')
+        })
+}
+
 /// Reads the comment of a rule that refused a packet, or of the map element that it chose.
 pub(crate) fn no_endpoints(
     rule: &NfRule,

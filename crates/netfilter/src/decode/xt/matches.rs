@@ -96,6 +96,22 @@ fn describe(builder: &mut ExtensionBuilder, name: &str, info: Raw<'_>, ipv6: boo
         }
         "limit" => builder.text = limit_text(info.u32(0).into(), info.u32(4)),
         "recent" => recent(builder, info, ipv6),
+        // `struct xt_owner_match_info`
+        "owner" => {
+            let ids = |at| match (info.u32(at), info.u32(at + 4)) {
+                (first, last) if first == last => first.to_string(),
+                (first, last) => format!("{first}-{last}"),
+            };
+            for (bit, option) in [
+                (4, "--socket-exists".to_owned()),
+                (1, format!("--uid-owner {}", ids(0))),
+                (2, format!("--gid-owner {}", ids(8))),
+                (8, "--suppl-groups".to_owned()),
+            ] {
+                builder.append_if(info.u8(16) & info.u8(17) & bit != 0, "!");
+                builder.append_if(info.u8(16) & bit != 0, option);
+            }
+        }
         "rpfilter" => {
             let options = [(1, "loose"), (2, "validmark"), (4, "accept-local"), (8, "invert")];
             for (bit, option) in options {

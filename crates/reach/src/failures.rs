@@ -4,8 +4,8 @@ use tracer_datapath::{NetnsId, StepKind, Verdict as PathVerdict, World, find_cul
 use tracer_model::{
     cluster::Origin,
     finding::{
-        Cause, Code, Culprit, DestinationRank, Failure, FailureDetail, Finding, FindingId, FlowId,
-        Owner, QuotedRule, Severity, SimulatedFailure,
+        Cause, Code, Culprit, DestinationRank, Failure, FailureDetail, Finding, FindingId, Flaw,
+        FlowId, Owner, QuotedRule, Severity, SimulatedFailure,
     },
     named::NamedEndpoint,
     net::{Direction, Endpoint},
@@ -81,9 +81,15 @@ impl Failures {
 }
 
 fn has_same_cause(one: &Finding, other: &Finding) -> bool {
-    let flaw =
-        |it: &'_ Finding| it.culprit.as_deref().map(|it| (it.place.clone(), it.flaw.clone()));
-    flaw(one).is_some() && flaw(one) == flaw(other)
+    let (Some(one), Some(other)) = (&one.culprit, &other.culprit) else { return false };
+    one.place == other.place
+        && match (&one.flaw, &other.flaw) {
+            // One route is missed by every address in it.
+            (Flaw::RouteMissing { route, .. }, Flaw::RouteMissing { route: same, .. }) => {
+                route == same
+            }
+            (one, other) => one == other,
+        }
 }
 
 fn finding(

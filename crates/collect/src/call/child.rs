@@ -58,8 +58,8 @@ pub(super) fn connect_all(
             .context("cannot enter the pod's network namespace; that takes CAP_SYS_ADMIN");
     }
     let adopt = |&[descriptor, error]: &[i32; 2]| match descriptor {
-        // SAFETY: the child opened it in the table that it shared with this process, and nothing else owns it.
         0.. => Ok(Connecting {
+            // SAFETY: the child opened it in the table that it shared with this process, and nothing else owns it.
             socket: unsafe { Socket::from_raw_fd(descriptor) },
             error: Some(error).filter(|it| *it != 0),
         }),
@@ -109,11 +109,9 @@ fn in_child(identity: &Identity, destinations: &[Endpoint], mut pipe: &PipeWrite
         // 0 stands for the process that writes it.
         report.cgroup_error = errno(rustix::io::write(members, b"0").map_err(Into::into));
     }
-    // SAFETY: the call takes no pointer, and changes only this process.
-    if identity
-        .netns
-        .as_ref()
-        .is_some_and(|it| unsafe { libc::setns(it.as_fd().as_raw_fd(), libc::CLONE_NEWNET) } != 0)
+    if let Some(netns) = &identity.netns
+// SAFETY: the call takes no pointer, and changes only this process.
+&& unsafe { libc::setns(netns.as_fd().as_raw_fd(), libc::CLONE_NEWNET) } != 0
     {
         report.netns_error = errno::<()>(Err(io::Error::last_os_error()));
     }

@@ -70,6 +70,8 @@ pub(super) fn run(calls: &[(PlannedCall, Request)], sockets: Vec<Connecting>) ->
             match exchange.advance(began.elapsed()) {
                 Ok(false) => {}
                 Ok(true) => exchange.end(CallResult::Answered),
+                Err(error) if error.raw_os_error() == Some(libc::EMSGSIZE) && exchange.shrink() => {
+                }
                 Err(error) => {
                     exchange.end(CallResult::Failed(error.raw_os_error().unwrap_or(libc::EIO)))
                 }
@@ -123,6 +125,16 @@ impl Exchange {
 
     fn end(&mut self, result: CallResult) {
         (self.call.result, self.socket) = (result, None);
+    }
+
+    /// Makes a full-size echo request fit the path MTU that an ICMP error has just set. Returns whether that is lower.
+    fn shrink(&mut self) -> bool {
+        let mtu = self.socket.as_ref().and_then(|it| route_mtu(it, self.call.tuple.dst).ok());
+        let is_lower = mtu.is_some() && mtu < self.call.full_size;
+        if is_lower {
+            (self.call.full_size, self.datagram) = (mtu, echo_request(self.call.tuple, mtu));
+        }
+        is_lower
     }
 
     fn awaited(&self) -> Option<PollFd<'_>> {

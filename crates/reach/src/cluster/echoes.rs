@@ -127,7 +127,7 @@ pub(super) fn judge(
     let mut concerns = Vec::new();
     for echo in echoes.iter().filter(|it| !is_explained(&it.pair)) {
         let new = match (echo.small.result, echo.full_size.result) {
-            // `EMSGSIZE` would show that path MTU discovery works.
+            // Where path MTU discovery works, the request was sent again at the size that fits.
             (CallResult::Answered, CallResult::Unanswered) => Concern::FullSizeLost {
                 pairs: Vec::new(),
                 length: echo.full_size.full_size.unwrap_or_default(),

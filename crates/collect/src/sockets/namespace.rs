@@ -68,8 +68,8 @@ impl NetnsResolver {
         if let Some(open) = self.open_known(&mut netlink, id, own_link) {
             return Ok(open);
         }
-        self.search(&mut netlink, FxHashSet::from_iter([id]));
-        self.open_known(&mut netlink, id, own_link).context(
+        let mut found = self.search(&mut netlink, FxHashSet::from_iter([id]));
+        self.take(&mut found, id, own_link).context(
             "its namespace is in neither /run/netns nor /proc; in a pod, viptrace needs hostPID",
         )
     }
@@ -88,9 +88,13 @@ impl NetnsResolver {
                 }
             }
         }
-        self.search(&mut netlink, unknown.iter().map(|(_, id, _)| *id).collect());
+        let mut found = self.search(&mut netlink, unknown.iter().map(|(_, id, _)| *id).collect());
         for (link, id, own_link) in unknown {
-            all.extend(self.open_known(&mut netlink, id, own_link).map(|open| (link, open)));
+            // A pod may have several interfaces.
+            let open = self
+                .take(&mut found, id, own_link)
+                .or_else(|| self.open_known(&mut netlink, id, own_link));
+            all.extend(open.map(|open| (link, open)));
         }
         all.sort_by_key(|(link, _)| *link);
         Ok(all)
@@ -108,24 +112,37 @@ impl NetnsResolver {
         Some(OpenNetns { file: Some(file), inode, path: Some(path), own_link })
     }
 
-    /// Caches the paths of namespaces, until it has passed those with these nsids.
-    fn search(&mut self, netlink: &mut Netlink, mut wanted: FxHashSet<i32>) {
-        if wanted.is_empty() {
-            return;
-        }
+    fn take(
+        &self,
+        found: &mut FxHashMap<i32, File>,
+        id: i32,
+        own_link: Option<IfIndex>,
+    ) -> Option<OpenNetns> {
+        let file = found.remove(&id)?;
+        let inode = file.metadata().ok()?.ino();
+        Some(OpenNetns { file: Some(file), inode, path: self.paths.get(&id).cloned(), own_link })
+    }
+
+    /// Caches the paths of namespaces, until it has passed those with these nsids. It returns those open, because a path
+    /// may be that of a process which is about to end, such as an exec probe.
+    fn search(&mut self, netlink: &mut Netlink, wanted: FxHashSet<i32>) -> FxHashMap<i32, File> {
         let tasks = processes().flat_map(|process| entries(&process.join("task")));
-        let mut seen = FxHashSet::default();
-        for path in netns::paths().chain(tasks.map(|task| task.join("ns/net"))) {
-            if !matches!(fs::metadata(&path), Ok(it) if seen.insert(it.ino())) {
-                continue;
-            }
+        let mut paths = netns::paths().chain(tasks.map(|task| task.join("ns/net")));
+        let (mut seen, mut found) = (FxHashSet::default(), FxHashMap::default());
+        while found.len() < wanted.len()
+            && let Some(path) = paths.next()
+        {
+            let inode = fs::metadata(&path).ok().map(|it| it.ino()).filter(|it| !seen.contains(it));
+            let Some(inode) = inode else { continue };
             let Ok(file) = File::open(&path) else { continue };
+            seen.insert(inode);
             let Some(id) = id_of(netlink, &file) else { continue };
             self.paths.insert(id, path);
-            if wanted.remove(&id) && wanted.is_empty() {
-                return;
+            if wanted.contains(&id) {
+                found.insert(id, file);
             }
         }
+        found
     }
 }
 

@@ -135,7 +135,10 @@ impl Candidates<'_> {
                 {
                     builder
                 }
-                None if is_orphan && names_address(table, id, packet) => {
+                // A NodePort's chain may still jump to the service's.
+                None if (is_orphan || is_cluster_ips(&chain.name, &lost.name))
+                    && names_address(table, id, packet) =>
+                {
                     builder.destination().port(PacketEnd::Destination)
                 }
                 None if is_orphan && is_node_ports(&chain.name, &lost.name, packet) => {
@@ -234,6 +237,10 @@ fn names_address(table: &NfTable, id: ChainId, packet: Tuple) -> bool {
         conditions(test).all(|test| rule.tests().any(|own| is_same(test, own)))
     };
     table[id].rules.iter().any(|rule| wanted.statements.iter().all(|test| has_test(rule, test)))
+}
+
+fn is_cluster_ips(from: &str, lost: &str) -> bool {
+    from == "KUBE-SERVICES" && lost.starts_with("KUBE-SVC-")
 }
 
 /// Nothing but the rule that is lost says which NodePort a `KUBE-EXT` chain is for.

@@ -40,6 +40,11 @@ impl Candidates<'_> {
                 }
                 offer(Rank::Missing, where_set, 0);
             }
+            // The lower of the two levels may do no harm.
+            ArpIgnore | ArpAnnounce if own != all && own.min(all) != 0 => {
+                offer(Rank::Setting, vec![link.filter(|_| own > all)], 0);
+                offer(Rank::Missing, where_set, 0);
+            }
             ArpIgnore | ArpFilter | ArpAnnounce | DisableIpv6 | IcmpEchoIgnoreAll if is_on => {
                 offer(Rank::Setting, where_set, 0)
             }

@@ -81,7 +81,7 @@ pub enum Limit {
 impl Limit {
     pub const fn value(self) -> usize {
         match self {
-            Self::NoteBytes => 8 << 20,
+            Self::NoteBytes => 128 << 20,
             Self::Traces => 256,
             Self::Interfaces => 1 << 20,
         }

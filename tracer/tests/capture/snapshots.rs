@@ -43,8 +43,13 @@ fn capture() -> Vec<u8> {
         _ => None,
     };
     let (at, time) = records.iter().enumerate().rev().find_map(tick).expect("a trace has ticks");
-    records
-        .insert(at, Record::Snapshot(time, Arc::new(Snapshot { calls: Vec::new(), namespaces })));
+    records.insert(
+        at,
+        Record::Snapshot(
+            time,
+            Arc::new(Snapshot { calls: Vec::new(), namespaces, is_whole: false }),
+        ),
+    );
     encode(&records)
 }
 

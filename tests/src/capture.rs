@@ -40,6 +40,14 @@ impl Folder {
         Tracer::spawn_on(lab, role, command)?.ready()
     }
 
+    /// Has `check` write a node's whole snapshot, as `name`, into `name.pcapng`.
+    pub fn snapshot(&self, lab: &Lab, role: Role, name: &str) -> Result<()> {
+        let mut command =
+            Tracer::subcommand(lab.family, &format!("check --force -w {name}.pcapng"))?;
+        command.current_dir(&self.directory).env("NODE_NAME", name);
+        Tracer::spawn_on(lab, role, command)?.finish()?.has_exit_code(0)
+    }
+
     /// Runs tcpdump on the node while `traffic` flows. `arguments` choose interfaces that the client's packets cross.
     pub fn tcpdump(
         &self,

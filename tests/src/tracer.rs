@@ -35,11 +35,21 @@ impl Tracer {
 
     /// A command for `program`, which ends by itself should the test be killed.
     pub fn command_for(program: PathBuf, family: Family, arguments: &str) -> Command {
-        let mut command = Command::new(program);
-        command.args(family.expand(arguments).split_whitespace());
+        let mut command = Self::plain_command(program, family, arguments);
         if !arguments.contains("--duration") {
             command.args(["--duration", "600s"]);
         }
+        command
+    }
+
+    /// A command that has an end of its own, such as `why`.
+    pub fn subcommand(family: Family, arguments: &str) -> Result<Command> {
+        Ok(Self::plain_command(Self::binary()?, family, arguments))
+    }
+
+    pub fn plain_command(program: PathBuf, family: Family, arguments: &str) -> Command {
+        let mut command = Command::new(program);
+        command.args(family.expand(arguments).split_whitespace());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env_remove("RUST_LOG");
         // The lab has nothing to do with a cluster that this machine knows or is in.

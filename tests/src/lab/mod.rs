@@ -26,10 +26,12 @@ mod wiring;
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
+use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
 pub use self::daemons::Daemons;
 pub use self::dataplane::{Dataplane, Delivery, Hook, Maps, PodEntry};
@@ -146,6 +148,27 @@ impl Lab {
             }
         }
         Ok(())
+    }
+
+    /// Pastes a remedy's commands into a shell on the node. Gives whether there were any.
+    pub fn paste(&self, remedy: &Value) -> Result<bool> {
+        self.paste_on(Role::Node, remedy)
+    }
+
+    pub fn paste_on(&self, role: Role, remedy: &Value) -> Result<bool> {
+        for command in remedy["commands"].as_array().into_iter().flatten().filter_map(Value::as_str)
+        {
+            let output = self
+                .host(role)
+                .enter(|| Ok(Command::new("sh").args(["-c", command]).output()?))?;
+            ensure!(
+                output.status.success(),
+                "`{command}` failed: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+        }
+        self.settle()?;
+        Ok(!remedy.is_null())
     }
 
     /// One connection to the shop with two exchanges, and the interruption between them.

@@ -1,6 +1,6 @@
 //! Traces a scenario, and holds the output against what the table expects.
 
-use std::{process::Command, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -79,19 +79,13 @@ impl Scenario {
     /// Pastes the trace's remedy into a shell on the node, and checks that the traffic then works. Gives whether it had one.
     pub fn try_remedy(&self, lab: &Lab, trace: &Trace) -> Result<bool> {
         let alarms = trace.alarms();
-        let Some(commands) = alarms.iter().find_map(|it| it["remedy"]["commands"].as_array())
-        else {
+        let Some(remedy) = alarms.iter().map(|it| &it["remedy"]).find(|it| !it.is_null()) else {
             return Ok(false);
         };
         // A fault that the traffic itself sets off is not to come a second time.
         lab.interruption.set(None);
-        for command in commands.iter().filter_map(Value::as_str) {
-            let output =
-                lab.node().enter(|| Ok(Command::new("sh").args(["-c", command]).output()?))?;
-            let error = String::from_utf8_lossy(&output.stderr);
-            trace.check(output.status.success(), format_args!("`{command}` failed: {error}"))?;
-        }
-        lab.settle()?;
+        let pasted = lab.paste(remedy);
+        trace.check(pasted.is_ok(), format_args!("{pasted:?}"))?;
         let after = self.confirm(lab);
         trace.check(after.is_ok(), format_args!("after the remedy, {after:?}"))?;
         Ok(true)

@@ -25,15 +25,15 @@ const SETTLED_AFTER: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What an `ip rule` does to the packets for the shop's backend. Only the search can name that rule.
-const DROPPED: (&str, &str) = ("dropped", "blackhole");
+pub(crate) const DROPPED: (&str, &str) = ("dropped", "blackhole");
 /// They leave the node, so only a time-out shows the failure.
 const SILENT: (&str, &str) = ("silent", "lookup 7");
 
-fn break_shop(lab: &Lab, (_, action): (&str, &str)) -> Result<()> {
+pub(crate) fn break_shop(lab: &Lab, (_, action): (&str, &str)) -> Result<()> {
     lab.node().ip(&format!("rule del priority 100\nrule add priority 100 to {{spare}} {action}"))
 }
 
-fn small_node(proxy: Proxy) -> Result<Lab> {
+pub(crate) fn small_node(proxy: Proxy) -> Result<Lab> {
     Lab::build(Family::V4, proxy, |lab| {
         lab.routed()?;
         lab.add_pod(Role::Spare, Attachment::Routed)?;
@@ -42,7 +42,7 @@ fn small_node(proxy: Proxy) -> Result<Lab> {
     })
 }
 
-fn large_node(proxy: Proxy, options: &Options) -> Result<Lab> {
+pub(crate) fn large_node(proxy: Proxy, options: &Options) -> Result<Lab> {
     let lab = small_node(proxy)?;
     lab.add_whole_pods(3..PODS)?;
     lab.add_idle_services(options.services)?;

@@ -13,6 +13,7 @@ mod replay;
 mod scale;
 mod table;
 mod tool;
+mod why;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -58,7 +59,7 @@ struct Options {
     /// The smaller number of flows in the part `flows`
     #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..=500_000))]
     flows: u32,
-    /// The number of services in the parts `services`, `culprit` and `failures`
+    /// The number of services in the parts `services`, `culprit`, `why` and `failures`
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..=16_000))]
     services: u32,
 }
@@ -91,6 +92,8 @@ enum Part {
     Services,
     /// The time to a warning and to its culprit, and the cost of the snapshot, also on a large node
     Culprit,
+    /// The time that `why` and `check` take on a large node, and the size of its whole snapshot
+    Why,
     /// What snapshots and searches cost on a large node where calls keep failing
     Failures,
     /// Processor time and memory for many flows, and ten times as many
@@ -181,6 +184,7 @@ fn measure(part: Part, options: &Options) -> Result<Vec<Table>> {
         Part::Pods => pods::run(options),
         Part::Services => lifecycle::with_services(options),
         Part::Culprit => culprits::one_call(options),
+        Part::Why => why::run(options),
         Part::Failures => culprits::steady_failures(options),
         Part::Flows => scale::run(options),
         Part::Watch => scale::watch(options),

@@ -4,13 +4,13 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use viptrace_tests::environment::{Environment, Need};
-use viptrace_tests::lab::{Action, Family, Lab, Role};
+use viptrace_tests::lab::{Action, Family, Lab, PEER_VTEP_MAC, Role};
 use viptrace_tests::proxy::{Proxy, Rules};
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
@@ -29,6 +29,13 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(broken_settings, Family::V4),
         case!(broken_settings, Family::V6),
         case!(settings_that_only_look_broken),
+        case!(each_call_is_proved_or_said_not_to_be),
+        case!(lost_state_is_named, Family::V4),
+        case!(lost_state_is_named, Family::V6),
+        case!(a_backend_beside_its_clients_is_assumed),
+        case!(duplicates_and_overlaps),
+        case!(what_is_meant_is_no_concern),
+        case!(a_warning_sets_the_exit_status_on_request),
         case!(notes),
         case!(without_root),
         case!(probes_are_those_of_a_trace).also(&[Environment::Linux6_1]),
@@ -38,9 +45,9 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 fn command(program: &Path, format: &str) -> Command {
-    let mut command = Command::new(program);
-    command.args(["check", "-o", format]).env("NETCONFPATH", "/dev/null");
-    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut command =
+        Tracer::plain_command(program.to_owned(), Family::V4, &format!("check -o {format}"));
+    command.env("NETCONFPATH", "/dev/null");
     command
 }
 
@@ -93,7 +100,12 @@ fn describes_the_node() -> Result<()> {
         .check(found["conntrack"]["entries"].as_u64() > Some(0), "no conntrack entry is counted")?;
     let text = check("text")?;
     let screen = text.screen();
-    let lines = ["flannel, port\\u{1b}map", "2 on the bridge cbr0", "iptables mode", "No setting"];
+    let lines = [
+        "flannel, port\\u{1b}map",
+        "2 on the bridge cbr0",
+        "iptables mode",
+        "No simulated call fails",
+    ];
     text.check(lines.iter().all(|line| screen.contains(line)), format_args!("wanted {lines:?}"))?;
     text.check(screen.lines().all(|line| line.chars().count() <= 100), "a line is too long")
 }
@@ -151,6 +163,175 @@ fn settings_that_only_look_broken() -> Result<()> {
         fetch(&lab)?;
         warns_of(&check(&lab)?, &[])
     })
+}
+
+fn each_call_is_proved_or_said_not_to_be() -> Result<()> {
+    let lab = lab(Lab::flannel)?;
+    lab.sync(Rules::to(&["{api}", "{far}"]))?;
+    lab.node().ip("link set vethapi type bridge_slave hairpin on")?;
+    let proofs = [
+        ("pod-to-pod", "works", 2),
+        ("pod-to-service", "works", 1),
+        ("pod-to-itself", "works", 1),
+        ("pod-to-dns", "leaves", 2),
+        ("pod-to-api", "untested", 0),
+        ("pod-to-peers", "leaves", 1),
+        ("peers-to-pod", "works", 1),
+        ("pod-to-outside", "leaves", 1),
+        ("node-to-pod", "works", 2),
+        ("node-to-service", "leaves", 2),
+    ];
+    let proofs =
+        proofs.map(|(call, result, paths)| json!({"call": call, "result": result, "paths": paths}));
+    check(&lab)?.has(json!({"proofs": proofs})).map(drop)
+}
+
+/// Each remedy is run, and has to end the warning and the fault.
+fn lost_state_is_named(family: Family) -> Result<()> {
+    let faults: [(Action, Action, &str, Value); 6] = [
+        (
+            Lab::flannel,
+            |lab| lab.iptables("filter", "-I INPUT -p udp --dport 8472 -j DROP"),
+            "rule-drop",
+            json!({"culprit": {"kind": "rule", "text": "*--dport 8472*"}, "remedy": {"commands": ["*-I INPUT*"]}}),
+        ),
+        (
+            Lab::calico_vxlan,
+            |lab| {
+                lab.nft("table inet host { chain out { type filter hook output priority 0; udp dport 14790 drop; }; }")
+            },
+            "rule-drop",
+            json!({"culprit": {"kind": "rule", "text": "*14790*"}, "remedy": {"commands": ["nft *"]}}),
+        ),
+        (
+            Lab::flannel,
+            |lab| lab.node().ip("route del {peer_pods}"),
+            "no-route",
+            json!({"culprit": {"kind": "route"}, "remedy": {"commands": ["*route add {peer_pods} via {peer_vtep}*"]}}),
+        ),
+        (
+            Lab::calico_vxlan,
+            |lab| {
+                lab.node()
+                    .run(&format!("bridge fdb del {PEER_VTEP_MAC} dev vxlan.calico"))
+                    .map(drop)
+            },
+            "kernel-drop",
+            json!({"culprit": {"kind": "fdb", "text": format!("*{PEER_VTEP_MAC}*")}}),
+        ),
+        (
+            Lab::flannel,
+            |lab| lab.nft("flush ruleset"),
+            "no-service-rules",
+            json!({"evidence": ["*no rules of kube-proxy*"]}),
+        ),
+        (
+            Lab::kubenet,
+            |lab| lab.node().run("{ip}tables-nft -t nat -F KUBE-SERVICES").map(drop),
+            "no-service-rules",
+            json!({"evidence": ["*chains are there*"]}),
+        ),
+    ];
+    for (layout, fault, code, concern) in faults {
+        let lab = Lab::build(family, Proxy::IptablesNft, layout)?;
+        warns_of(&check(&lab)?, &[])?;
+        fault(&lab)?;
+        ensure!(!works(&lab)?, "the fault behind {concern} does no harm");
+        let trace = check(&lab)?;
+        warns_of(&trace, &[code])?;
+        let found = trace.has(json!({"concerns": [concern], "proofs": [{"result": "fails"}]}))?;
+        if lab.paste(&found["concerns"][0]["remedy"])? {
+            fetch(&lab)?;
+            warns_of(&check(&lab)?, &[])?;
+        }
+    }
+    Ok(())
+}
+
+/// No service has a backend on the node yet, and the first that gets one will fail.
+fn a_backend_beside_its_clients_is_assumed() -> Result<()> {
+    let lab = lab(Lab::flannel)?;
+    lab.node().sysctl(SKIP_RULES)?;
+    fetch(&lab)?;
+    let trace = check(&lab)?;
+    warns_of(&trace, &["reply-not-translated"])?;
+    trace.has(json!({"concerns": [{"culprit": {"kind": "sysctl"}}]}))?;
+    lab.sync(Rules::to(&["{api}"]))?;
+    ensure!(!works(&lab)?, "the warning was false");
+    Ok(())
+}
+
+fn duplicates_and_overlaps() -> Result<()> {
+    let faults: [(Action, &str); 3] = [
+        (|lab| lab.host(Role::Api).ip("addr add {client}/32 dev eth0"), "*{client}*"),
+        (
+            |lab| {
+                lab.node()
+                    .ip("link add docker0 up type bridge\naddr add 192.168.0.1/16 dev docker0")
+            },
+            "*192.168.0.0/16 of docker0*",
+        ),
+        (
+            |lab| {
+                lab.node().ip("link add br-old up type bridge\naddr add 172.28.0.1/16 dev br-old")
+            },
+            "*172.28.0.0/16 of br-old*",
+        ),
+    ];
+    faults.into_iter().try_for_each(|(fault, message)| {
+        let lab = lab(Lab::flannel)?;
+        fault(&lab)?;
+        let trace = check(&lab)?;
+        warns_of(&trace, &["duplicate-address"])?;
+        let concern = &trace.has(json!({"type": "check"}))?["concerns"][0];
+        let named = lab.family.expand(message.trim_matches('*'));
+        trace.check(concern.to_string().contains(&named), format_args!("it does not name {named}"))
+    })
+}
+
+fn what_is_meant_is_no_concern() -> Result<()> {
+    let oddities: [Action; 5] = [
+        |lab| {
+            lab.iptables("filter", ":KUBE-POD-FW-API -\n-A KUBE-POD-FW-API -j DROP\n-I FORWARD -d {api} -j KUBE-POD-FW-API")
+        },
+        |lab| lab.host(Role::Api).iptables("filter", "-A INPUT -p tcp --syn -j DROP"),
+        |lab| lab.iptables("filter", "-I FORWARD -o ens5 -j DROP"),
+        // Each pod has a Docker of its own.
+        |lab| {
+            let bridge = "link add docker0 up type bridge\naddr add 172.17.0.1/16 dev docker0";
+            [Role::Node, Role::Client, Role::Api]
+                .into_iter()
+                .try_for_each(|role| lab.host(role).ip(bridge))
+        },
+        |lab| {
+            lab.node().ip(&format!(
+                "link add docker0 up type bridge
+                addr add 172.17.0.1/16 dev docker0
+                link add vethdocker up master docker0 type veth peer name eth0 netns {}",
+                lab.host(Role::Spare).path()
+            ))?;
+            lab.host(Role::Spare).ip("link set eth0 up\naddr add 172.17.0.2/16 dev eth0")
+        },
+    ];
+    oddities.into_iter().try_for_each(|oddity| {
+        let lab = lab(Lab::flannel)?;
+        oddity(&lab)?;
+        warns_of(&check(&lab)?, &[])
+    })
+}
+
+fn a_warning_sets_the_exit_status_on_request() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let strict = || {
+        let mut command = command(&Tracer::binary()?, "text");
+        command.arg("--fail-on-finding");
+        Tracer::spawn(&lab, command)?.finish()
+    };
+    let healthy = strict()?;
+    healthy.check(healthy.screen().contains("info["), "wanted a concern that is no warning")?;
+    healthy.has_exit_code(0)?;
+    lab.node().sysctl(SKIP_RULES)?;
+    strict()?.has_exit_code(3)
 }
 
 fn notes() -> Result<()> {

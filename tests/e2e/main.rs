@@ -6,6 +6,7 @@
 mod attribution;
 mod capture;
 mod check;
+mod cluster_check;
 mod culprits;
 mod depth;
 mod ends;
@@ -36,6 +37,7 @@ mod tunnels;
 mod unsent;
 mod watch;
 mod watching;
+mod why;
 
 use std::env;
 use std::path::Path;
@@ -147,6 +149,8 @@ fn all_tests() -> Vec<Test> {
         simulation::tests(),
         kubernetes::tests(),
         check::tests(),
+        cluster_check::tests(),
+        why::tests(),
         culprits::tests(),
         load::tests(),
         // Last, because lockdown cannot be undone.

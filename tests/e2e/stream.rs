@@ -94,7 +94,10 @@ fn quiet_leaves_findings_and_the_summary() -> Result<()> {
     json.call_until_seen(&json!({"type": "resolved"}), || fetch(&lab))?;
     text.read_until(DEADLINE, |trace| trace.screen().contains("resolved[rule-"));
     let (json, text) = (json.stop()?, text.signal(Signal::SIGINT)?);
-    let kinds = Vec::from_iter(json.records().map(|record| &record["type"]));
+    let mut kinds = Vec::from_iter(json.records().map(|record| &record["type"]));
+    // A finding is written again if its culprit comes after it.
+    kinds.dedup_by(|one, other| one == other && **one == "finding");
+    json.check(json.findings().len() == 1, "wanted one finding")?;
     json.check(kinds == ["ready", "finding", "resolved", "summary"], "there are other records")?;
     json.has(json!({"type": "summary", "backends": [{"failed": 1}]}))?;
     let screen = text.screen();

@@ -108,6 +108,10 @@ fn nodes_are_picked(lab: &Lab) -> Result<()> {
         ("--src pod/db-0 --port 80", "b", ""),
         ("ns/shop --tolerate gpu", "b tainted", ""),
         ("svc/web --all-nodes --max-nodes 3", "b a arm", "3 of 7 nodes"),
+        ("why pod/db-0 svc/web", "b a", ""),
+        ("why node/a sts/db --proto icmp", "a b", ""),
+        ("why pod/cart svc/web --max-nodes 2 --tolerate gpu", "tainted b", "2 of 3 nodes"),
+        ("check --node b,a", "a b", ""),
     ] {
         let ended = lab.expect(User::Admin, &format!("{arguments} --dry-run"), 0, &[notice])?;
         let file = tempfile::NamedTempFile::new()?;
@@ -118,6 +122,8 @@ fn nodes_are_picked(lab: &Lab) -> Result<()> {
         assert_eq!(accepted.trim(), nodes, "{arguments}");
         assert!(ended.stdout.contains("node.kubernetes.io/memory-pressure"), "{ended:?}");
     }
+    lab.expect(User::Admin, "why pod/db-0 svc/wbe", 1, &["did you mean svc/shop/web"])?;
+    lab.expect(User::Admin, "why 203.0.113.9 svc/web --call", 2, &["203.0.113.9"])?;
     lab.expect(User::Admin, "--drops", 2, &["--node NAME"])?;
     lab.expect(User::Admin, "--node a", 2, &["say what to trace"])?;
     lab.expect(User::Admin, "svc/wbe", 1, &["did you mean svc/shop/web"]).map(drop)

@@ -1,5 +1,7 @@
 //! The packaged plugin against two real nodes. `cargo xtask test cluster` runs it.
 
+#[path = "kubelet/reach.rs"]
+mod reach;
 mod support;
 #[path = "kubelet/watch.rs"]
 mod watch;
@@ -86,6 +88,8 @@ fn lines_of(json: &str, kind: &str) -> Result<Vec<Value>> {
 #[test]
 fn the_plugin_traces_real_nodes_and_leaves_no_pod() -> Result<()> {
     let mut lab = Lab::new()?;
+    reach::why_gives_one_answer_from_both_nodes(&lab)?;
+    reach::check_holds_the_nodes_against_each_other(&lab)?;
     watch::a_fault_raises_an_event_and_an_alert(&lab)?;
     top_runs_through_the_plugin(&lab)?;
     a_connection_is_traced_on_both_nodes(&lab)?;

@@ -176,6 +176,11 @@ impl KnownNodes {
             verdict = if findings.is_empty() { Verdict::Unknown } else { Verdict::Blocked };
         }
 
+        for finding in findings.iter_mut().filter(|it| it.culprit.is_none()) {
+            let foreseen = predicted.findings.iter().find(|it| is_same_failure(it, finding));
+            finding.culprit = foreseen.and_then(|it| it.culprit.clone());
+        }
+
         // A handshake does not show what happens to a full segment, so there the prediction stands.
         let is_of_length = |it: &Finding| matches!(&it.cause, Cause::Simulated(failure) if failure.length.is_some());
         let is_untested = verdict.is_good() && predicted.findings.iter().any(is_of_length);
@@ -244,6 +249,15 @@ fn verdict_of(rows: &[BackendCalls]) -> Verdict {
     let has_dead_backend =
         are_backends_told && rows.iter().any(|it| it.observed() == Some(Verdict::Blocked));
     if called.is_good() && has_dead_backend { Verdict::Partial } else { called }
+}
+
+/// Whether the model has a backend's handshake fail on the node and in the way that it was seen to.
+fn is_same_failure(predicted: &Finding, seen: &Finding) -> bool {
+    let (Cause::Simulated(failure), Some([_, _, backend])) = (&predicted.cause, seen.ends()) else {
+        return false;
+    };
+    (failure.code, &predicted.seen_on, failure.length) == (seen.cause.code(), &seen.seen_on, None)
+        && [&failure.backend].into_iter().chain(&failure.others).any(|it| it.at == backend.at)
 }
 
 fn is_about(finding: &Finding, destinations: &[Endpoint]) -> bool {

@@ -40,7 +40,7 @@ pub(super) fn kprobe_support() -> Result<()> {
 }
 
 /// Lifts the limits on open files and on locked memory, which before 5.11 maps count against.
-pub(super) fn lift_limits() {
+pub(crate) fn lift_limits() {
     let limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: the pointer is to a live `rlimit`. If this fails, creating the maps says why.
     unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) };

@@ -26,6 +26,7 @@ mod types;
 
 #[cfg(test)]
 pub(crate) use btf::Member;
+pub(crate) use errors::lift_limits;
 pub use errors::require_privileges;
 pub(crate) use foreign::{
     AttachType, LoadedKinds, MapTypeLayout, PinnedMap, ProgramNames, ProgramType,

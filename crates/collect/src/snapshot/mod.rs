@@ -146,6 +146,8 @@ pub fn take_snapshot(calls: &[Tuple]) -> Result<Snapshot> {
 
 /// A whole snapshot but for the node's own rules, which the caller reads meanwhile.
 pub(crate) fn take_whole(facts: &Facts) -> Result<Snapshot> {
+    // Every pod's namespace is open at once.
+    probe::lift_limits();
     // Without the kernel's types, a feature counts as built in only if it shows as a module.
     let features = kernel_features().unwrap_or_default();
     SnapshotRequest::whole(Part::default(), facts, features).read(&mut NetnsResolver::default())

@@ -337,7 +337,12 @@ impl Driver {
 
     fn compare_clock(&mut self, id: NodeId, skew: &Skew) {
         let by = Duration::from_nanos(skew.lead(id).unsigned_abs());
-        if by < NOTABLE_SKEW || self.nodes[id.0].is_clock_told {
+        // A node has no name until its trace begins.
+        let has_begun = |id: NodeId| self.nodes.get(id.0).is_some_and(|node| node.start.is_some());
+        if by < NOTABLE_SKEW
+            || self.nodes[id.0].is_clock_told
+            || ![id, skew.reference(id)].into_iter().all(has_begun)
+        {
             return;
         }
         self.nodes[id.0].is_clock_told = true;

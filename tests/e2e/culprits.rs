@@ -17,6 +17,7 @@ pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(a_failing_call_is_compared_with_a_working_one),
         case!(the_culprit_is_on_another_node_than_the_drop),
+        case!(the_clients_node_need_not_have_seen_the_call),
         case!(a_tunnels_address_is_put_back_with_its_route),
         case!(two_faults_are_both_named),
         case!(a_queue_is_not_blamed_for_another_rules_drop),
@@ -66,6 +67,21 @@ fn the_culprit_is_on_another_node_than_the_drop() -> Result<()> {
     let story = folder.read("near.pcapng far.pcapng")?;
     let remedy = json!({"node": "near", "commands": ["ip neigh replace {peer_vtep} dev flannel.7 lladdr 0a:72:09:00:be:ef *"]});
     story.has(json!({"node": "far", "culprit": {"kind": "neighbour", "node": "near"}, "remedy": remedy})).map(drop)
+}
+
+/// A trace that has seen no packet ends with a snapshot.
+fn the_clients_node_need_not_have_seen_the_call() -> Result<()> {
+    let lab = lab(Lab::direct)?;
+    lab.host(Role::Peer).ip("route add blackhole {client}")?;
+    let folder = Folder::new(&lab)?;
+    let near = folder.record(&lab, Role::Node, "near", "{vacant}")?;
+    let mut far = folder.record(&lab, Role::Peer, "far", "{far}")?;
+    fails(&lab, "{shop}:443")?;
+    far.wait_for(&json!({"culprit": {"kind": "route"}}))?;
+    near.stop()?;
+    far.stop()?;
+    let remedy = json!({"node": "far", "commands": ["ip route del blackhole {client}*"]});
+    folder.read("near.pcapng far.pcapng")?.has(json!({"remedy": remedy})).map(drop)
 }
 
 /// With the address alone, the call would leave by the default route, and that gateway knows no pods.

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use tracer_datapath::{Call, Intent, Observed, Origin, World, find_culprit, first_difference};
+use tracer_datapath::{
+    Call, Intent, Observed, ObservedEnd, Origin, World, find_culprit, first_difference,
+};
 use tracer_model::{
     finding::{Cause, Code, Culprit, PathDifference, PodPlace, Prediction},
     net::{Direction, Endpoint, Tuple},
@@ -114,7 +116,17 @@ impl<'a> CulpritSearch<'a> {
             };
             let is_current =
                 if id == node { time >= first || (is_near && is_for_call()) } else { is_near };
-            if is_current && world.add(&traced.node(id).label, snapshot).is_some() {
+            // A call that is simulated from this node's interface has no socket or conntrack entry on the client's node,
+            // so its reply would fail there whatever is changed here.
+            let is_unseen_client = id != node
+                && failed.start_node.is_none()
+                && matches!(failed.observed.end, ObservedEnd::Dropped { .. })
+                && matches!(failed.start.origin, Origin::Link { .. })
+                && snapshot.namespaces.iter().any(|it| it.holds(start.src));
+            if is_current
+                && !is_unseen_client
+                && world.add(&traced.node(id).label, snapshot).is_some()
+            {
                 members.push(id);
             }
         }

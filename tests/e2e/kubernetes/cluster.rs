@@ -144,17 +144,21 @@ impl Cluster {
         KubeProxy::start(&self.api, mode, "node1", &networks.join(","))
     }
 
-    fn command(&self, access: Access, arguments: &str) -> Result<Command> {
-        let mut command = Tracer::command(&self.lab, arguments)?;
+    fn run(&self, access: Access, mut command: Command) -> Result<Tracer> {
         command.env("VIPTRACE_CNI_CACHE", self.cni.cache()).env("NODE_NAME", "node1");
         if access == Access::Kubeconfig {
             command.arg("--kubeconfig").arg(self.api.kubeconfig(User::Admin, "default")?);
         }
-        Ok(command)
+        Tracer::spawn(&self.lab, command)
     }
 
     pub(super) fn spawn(&self, access: Access, arguments: &str) -> Result<Tracer> {
-        Tracer::spawn(&self.lab, self.command(access, arguments)?)
+        self.run(access, Tracer::command(&self.lab, arguments)?)
+    }
+
+    /// Runs a command that has an end of its own, such as `why`.
+    pub(super) fn ask(&self, access: Access, arguments: &str) -> Result<Trace> {
+        self.run(access, Tracer::subcommand(self.lab.family, arguments)?)?.finish()
     }
 
     /// A JSON trace that is ready.

@@ -9,6 +9,7 @@ mod groups;
 mod local_policy;
 mod modes;
 mod targets;
+mod why;
 
 use viptrace_cluster_lab::ProxyMode;
 use viptrace_tests::environment::Need;
@@ -19,6 +20,7 @@ use self::groups::groups_are_followed;
 use self::local_policy::{a_refusal_in_the_services_name_is_no_firewall, local_policies_in_mode};
 use self::modes::{pods_from_the_runtime, services_in_ipvs_mode, services_in_mode};
 use self::targets::targets_are_followed;
+use self::why::why_by_names_in_mode;
 use crate::{Test, case};
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -30,6 +32,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(local_policies_in_mode, ProxyMode::Iptables),
         case!(local_policies_in_mode, ProxyMode::Nftables),
         case!(local_policies_in_mode, ProxyMode::Ipvs).needs(&[Need::Ipvs]),
+        case!(why_by_names_in_mode, ProxyMode::Iptables),
+        case!(why_by_names_in_mode, ProxyMode::Nftables),
+        case!(why_by_names_in_mode, ProxyMode::Ipvs).needs(&[Need::Ipvs]),
         case!(a_refusal_in_the_services_name_is_no_firewall),
         case!(pods_from_the_runtime),
         case!(targets_are_followed),

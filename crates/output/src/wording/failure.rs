@@ -166,11 +166,12 @@ pub(super) fn describe(failure: &Failure, who: &str) -> String {
         RuleDrop => format!("a rule of {who} drops the packet"),
         XfrmDrop => format!("an xfrm policy of {who} stops the packet"),
         NoRealServer => format!("the IPVS service of {who} has no real server"),
+        // The one who asks may be a neighbour outside.
         Unresolved { address, link } if address.is_ipv6() => {
-            format!("{who} gets no answer to neighbour discovery for {address} on {link}")
+            format!("neighbour discovery for {address} on {link} of {who} gets no answer")
         }
         Unresolved { address, link } => {
-            format!("{who} gets no answer to ARP for {address} on {link}")
+            format!("ARP for {address} on {link} of {who} gets no answer")
         }
         WrongMac(mac) => {
             format!("a frame for {mac} does not reach the interface that it is meant for")

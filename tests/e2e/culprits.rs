@@ -74,11 +74,10 @@ fn the_clients_node_need_not_have_seen_the_call() -> Result<()> {
     let lab = lab(Lab::direct)?;
     lab.host(Role::Peer).ip("route add blackhole {client}")?;
     let folder = Folder::new(&lab)?;
-    let near = folder.record(&lab, Role::Node, "near", "{vacant}")?;
+    folder.record(&lab, Role::Node, "near", "{vacant}")?.stop()?;
     let mut far = folder.record(&lab, Role::Peer, "far", "{far}")?;
     fails(&lab, "{shop}:443")?;
     far.wait_for(&json!({"culprit": {"kind": "route"}}))?;
-    near.stop()?;
     far.stop()?;
     let remedy = json!({"node": "far", "commands": ["ip route del blackhole {client}*"]});
     folder.read("near.pcapng far.pcapng")?.has(json!({"remedy": remedy})).map(drop)

@@ -122,7 +122,7 @@ fn nodes_are_picked(lab: &Lab) -> Result<()> {
         assert_eq!(accepted.trim(), nodes, "{arguments}");
         assert!(ended.stdout.contains("node.kubernetes.io/memory-pressure"), "{ended:?}");
     }
-    lab.expect(User::Admin, "why pod/db-0 svc/wbe", 1, &["did you mean svc/shop/web"])?;
+    lab.expect(User::Admin, "why pod/db-0 svc/wbe", 2, &["did you mean svc/shop/web"])?;
     lab.expect(User::Admin, "why 203.0.113.9 svc/web --call", 2, &["203.0.113.9"])?;
     lab.expect(User::Admin, "--drops", 2, &["--node NAME"])?;
     lab.expect(User::Admin, "--node a", 2, &["say what to trace"])?;

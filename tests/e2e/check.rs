@@ -387,7 +387,8 @@ fn probes_are_those_of_a_trace() -> Result<()> {
 fn ipvs_mode() -> Result<()> {
     let trace = check(&Lab::build(Family::V4, Proxy::Ipvs, Lab::kubenet)?)?;
     trace.has(json!({"proxy": {"mode": "ipvs", "frontends": 4}}))?;
-    warns_of(&trace, &[])
+    // The lab's IPVS has no rule that masquerades a pod's call to itself. `kubernetes::why` has kube-proxy's own.
+    warns_of(&trace, &["hairpin-not-masqueraded"])
 }
 
 /// The kernel keeps all namespaces' services in one hash table. A service that goes by mark is no frontend.

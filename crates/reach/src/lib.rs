@@ -23,9 +23,9 @@ pub use audit::{Audit, Proof, ProofResult, Requirement, Untested};
 pub use cluster::{ClusterAudit, EchoTargets, NodeOutline, NodePair, PairEchoes, partners};
 pub use concern::{Concern, ConcernCode, Overlapped, Property};
 pub use nodes::{KnownNode, KnownNodes};
-pub use outcome::{Doubt, Verdict};
+pub use outcome::{UnknownReason, Verdict};
 pub use tracer_datapath::Obstacle;
 pub use why::{
-    Answer, AnswerBasis, BackendCalls, Client, ClientPlace, End, HostName, PathEnd, PredictedPath,
-    PredictedStep, Question, QuestionError, Tally, TraceDigest,
+    Answer, AnswerBasis, BackendCalls, CallCounts, Client, ClientPlace, End, HostName, PathEnd,
+    PredictedPath, PredictedStep, Question, QuestionError, TraceDigest,
 };

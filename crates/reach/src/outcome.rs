@@ -60,7 +60,7 @@ impl Verdict {
 
 /// Why a verdict is unknown.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Doubt {
+pub enum UnknownReason {
     Model(Obstacle),
     /// It works or fails by something that no snapshot tells, such as the order of two hooks.
     Guess,
@@ -84,7 +84,7 @@ pub(crate) struct Outcome {
     /// The one that decides the verdict.
     pub path: Path,
     pub verdict: Verdict,
-    pub doubt: Option<(NetnsId, Doubt)>,
+    pub doubt: Option<(NetnsId, UnknownReason)>,
     /// Another guess would have it fail elsewhere, so this path's culprit may not be the real one.
     pub has_rivals: bool,
 }
@@ -144,12 +144,17 @@ impl KnownNodes {
                     .unwrap_or(outcome);
             }
             let root = NetnsId::of_node(outcome.call.node);
-            let gateway =
-                || outcome.path.unproven_gateway(world).map(|(ns, it)| (ns, Doubt::Gateway(it)));
+            let gateway = || {
+                outcome
+                    .path
+                    .unproven_gateway(world)
+                    .map(|(ns, it)| (ns, UnknownReason::Gateway(it)))
+            };
             let doubt = (outcome.verdict == Verdict::Reachable).then(gateway).flatten();
             let doubt =
                 doubt.or_else(|| sidecar(&outcome.path)).filter(|_| outcome.verdict.is_good());
-            let doubt = has_socket_program.then_some((root, Doubt::SocketProgram)).or(doubt);
+            let doubt =
+                has_socket_program.then_some((root, UnknownReason::SocketProgram)).or(doubt);
             Some(if doubt.is_some() {
                 Outcome { verdict: Verdict::Unknown, doubt, ..outcome }
             } else {
@@ -183,12 +188,12 @@ fn backend_of(path: &Path) -> Option<Endpoint> {
 }
 
 /// A pod that redirects the call to one of its own sockets.
-fn sidecar(path: &Path) -> Option<(NetnsId, Doubt)> {
+fn sidecar(path: &Path) -> Option<(NetnsId, UnknownReason)> {
     let delivery =
         request(path).find(|step| step.kind == StepKind::Deliver && !step.ns.is_node())?;
     let is_redirected =
         request(path).any(|step| (step.ns, &step.kind) == (delivery.ns, &StepKind::Dnat));
-    is_redirected.then_some((delivery.ns, Doubt::Sidecar(delivery.tuple.dport)))
+    is_redirected.then_some((delivery.ns, UnknownReason::Sidecar(delivery.tuple.dport)))
 }
 
 /// One verdict on all the paths to a backend. `can_work` says that paths besides these get further.
@@ -203,7 +208,9 @@ fn judge(
     let can_work = can_work || paths.iter().any(|it| it.verdict.is_good());
     let sure_failure = paths.iter().filter(fails).find(|it| !it.is_guess);
     let unknown = paths.iter().find_map(|path| match &path.verdict {
-        PathVerdict::Unknown(ns, obstacle) => Some((path, (*ns, Doubt::Model(obstacle.clone())))),
+        PathVerdict::Unknown(ns, obstacle) => {
+            Some((path, (*ns, UnknownReason::Model(obstacle.clone()))))
+        }
         _ => None,
     });
     let (path, verdict, doubt) = match (sure_failure, unknown, paths.iter().find(fails)) {
@@ -213,8 +220,8 @@ fn judge(
         (None, None, Some(path @ Path { verdict: PathVerdict::Fails(ns, _), .. })) if can_work => {
             let rule = path
                 .quote_dropping_rule(world)
-                .map(|it| Doubt::Model(Obstacle::Rule(Box::new(it))));
-            (path, Verdict::Unknown, Some((*ns, rule.unwrap_or(Doubt::Guess))))
+                .map(|it| UnknownReason::Model(Obstacle::Rule(Box::new(it))));
+            (path, Verdict::Unknown, Some((*ns, rule.unwrap_or(UnknownReason::Guess))))
         }
         (None, None, Some(path)) => (path, Verdict::Blocked, None),
         (None, None, None) => match paths.iter().find(|it| it.verdict == PathVerdict::Leaves) {

@@ -23,7 +23,7 @@ use tracer_model::net::{Endpoint, Proto};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{
-    MAX_CALLS, Shortfall,
+    IdentityMismatch, MAX_CALLS,
     identity::{Cgroup, Identity},
 };
 
@@ -50,7 +50,7 @@ pub(super) struct Connecting {
 pub(super) fn connect_all(
     identity: &Identity,
     destinations: &[Endpoint],
-) -> Result<(Vec<Connecting>, Shortfall)> {
+) -> Result<(Vec<Connecting>, IdentityMismatch)> {
     ensure!(destinations.len() <= MAX_CALLS, "no more than {MAX_CALLS} calls are made at once");
     let report = run_child(identity, destinations)?;
     if report.netns_error != 0 {
@@ -69,7 +69,7 @@ pub(super) fn connect_all(
     let sockets: Vec<_> = report.sockets[..destinations.len()].iter().map(adopt).collect();
     let sockets = sockets.into_iter().collect::<io::Result<_>>().context("cannot open a socket")?;
     let cgroup = report.cgroup_error != 0 || matches!(identity.cgroup, Cgroup::OutOfReach);
-    Ok((sockets, Shortfall { cgroup, user: report.user_error != 0 }))
+    Ok((sockets, IdentityMismatch { cgroup, user: report.user_error != 0 }))
 }
 
 fn run_child(identity: &Identity, destinations: &[Endpoint]) -> Result<Report> {

@@ -36,25 +36,25 @@ pub struct PlannedCall {
 
 /// What of the pod's process a call could not take on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shortfall {
+pub struct IdentityMismatch {
     pub cgroup: bool,
     pub user: bool,
 }
 
 pub struct Caller {
     identity: Identity,
-    shortfall: Cell<Shortfall>,
+    mismatch: Cell<IdentityMismatch>,
 }
 
 impl Caller {
     /// It calls from viptrace's own namespace and cgroup, as root.
     pub fn node() -> Self {
-        Self { identity: Identity::node(), shortfall: Cell::default() }
+        Self { identity: Identity::node(), mismatch: Cell::default() }
     }
 
     /// `netns` is the path of the pod's network namespace.
     pub fn pod(netns: &Path) -> Result<Self> {
-        Ok(Self { identity: Identity::pod(netns)?, shortfall: Cell::default() })
+        Ok(Self { identity: Identity::pod(netns)?, mismatch: Cell::default() })
     }
 
     /// There is none for the node, or for a namespace in which nothing runs.
@@ -63,8 +63,8 @@ impl Caller {
     }
 
     /// Of all the calls so far.
-    pub fn shortfall(&self) -> Shortfall {
-        self.shortfall.get()
+    pub fn mismatch(&self) -> IdentityMismatch {
+        self.mismatch.get()
     }
 
     /// Makes them all at once, and returns when each has its answer or has been given up.
@@ -82,11 +82,11 @@ impl Caller {
 
     fn exchange(&self, calls: &[(PlannedCall, Request)]) -> Result<Vec<exchange::Done>> {
         let destinations: Vec<_> = calls.iter().map(|(call, _)| call.to).collect();
-        let (sockets, Shortfall { cgroup, user }) =
+        let (sockets, IdentityMismatch { cgroup, user }) =
             child::connect_all(&self.identity, &destinations)?;
-        let before = self.shortfall.get();
-        self.shortfall
-            .set(Shortfall { cgroup: cgroup || before.cgroup, user: user || before.user });
+        let before = self.mismatch.get();
+        self.mismatch
+            .set(IdentityMismatch { cgroup: cgroup || before.cgroup, user: user || before.user });
         exchange::run(calls, sockets)
     }
 }

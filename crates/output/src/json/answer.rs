@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::json;
 use tracer_analysis::Output;
-use tracer_reach::{Answer, PredictedPath, PredictedStep, Tally};
+use tracer_reach::{Answer, CallCounts, PredictedPath, PredictedStep};
 
 use super::{AsString, Json, JsonEnd, JsonTuple, ObjectWriter, instant};
 use crate::wording::verdicts;
@@ -26,7 +26,7 @@ pub fn write_answer_json(out: impl Write, answer: &Answer) -> io::Result<()> {
             "message": verdicts::path_end(path, answer.has_several_nodes),
         })
     });
-    let tally = |it: &Tally| json!({"answered": it.answered, "failed": it.failed});
+    let tally = |it: &CallCounts| json!({"answered": it.answered, "failed": it.failed});
     let calls = answer.calls.iter().map(|row| {
         json!({
             "service": JsonEnd::of(&row.called, true),

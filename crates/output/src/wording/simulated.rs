@@ -5,7 +5,7 @@ use tracer_model::{
     finding::{Failure, FailureDetail, Finding, Place, Prediction, SimulatedFailure},
     net::Proto,
 };
-use tracer_reach::{Doubt, Obstacle};
+use tracer_reach::{Obstacle, UnknownReason};
 
 use super::{
     draft::{CulpritKind, CulpritText, EvidenceLabel::*, Wording, list},
@@ -175,40 +175,46 @@ fn no_endpoints(
 }
 
 /// What is in the model's way.
-pub(crate) fn doubt(place: &Place, doubt: &Doubt, is_named: bool) -> String {
+pub(crate) fn doubt(place: &Place, doubt: &UnknownReason, is_named: bool) -> String {
     let who = who(place, is_named);
     match doubt {
-        Doubt::Model(Obstacle::Unread(part)) => format!("the snapshot of {who} lacks {part}"),
-        Doubt::Model(Obstacle::Interface(link)) => {
+        UnknownReason::Model(Obstacle::Unread(part)) => {
+            format!("the snapshot of {who} lacks {part}")
+        }
+        UnknownReason::Model(Obstacle::Interface(link)) => {
             format!("the model does not know what {link} of {who} does with a packet")
         }
-        Doubt::Model(Obstacle::Program(link)) => {
+        UnknownReason::Model(Obstacle::Program(link)) => {
             format!("a BPF program on {link} of {who} decides")
         }
-        Doubt::Model(Obstacle::Rule(rule)) => {
+        UnknownReason::Model(Obstacle::Rule(rule)) => {
             format!(
                 "no snapshot tells what this rule of {who} does with it: {}, table {}: {}",
                 rule.backend, rule.table, rule.text
             )
         }
-        Doubt::Model(Obstacle::Route) => {
+        UnknownReason::Model(Obstacle::Route) => {
             format!("{who} routes it by its TOS or its source, or encapsulates it")
         }
-        Doubt::Model(Obstacle::Ipsec) => format!("{who} hands it to IPsec"),
-        Doubt::Model(Obstacle::TooComplex) => "it can take more paths than are followed".to_owned(),
-        Doubt::Guess => format!("it works or fails in {who} by something that no snapshot tells"),
-        Doubt::SocketProgram => {
+        UnknownReason::Model(Obstacle::Ipsec) => format!("{who} hands it to IPsec"),
+        UnknownReason::Model(Obstacle::TooComplex) => {
+            "it can take more paths than are followed".to_owned()
+        }
+        UnknownReason::Guess => {
+            format!("it works or fails in {who} by something that no snapshot tells")
+        }
+        UnknownReason::SocketProgram => {
             format!("a BPF program of {who} may change the address at connect()")
         }
-        Doubt::Sidecar(port) => {
+        UnknownReason::Sidecar(port) => {
             format!("{who} redirects it to a proxy on port {port}, which makes a call of its own")
         }
-        Doubt::Gateway(gateway) => {
+        UnknownReason::Gateway(gateway) => {
             format!(
                 "{who} sends it by the gateway {gateway}, which it has never resolved, in place of straight to a machine on its link"
             )
         }
-        Doubt::NoServiceRules => {
+        UnknownReason::NoServiceRules => {
             format!(
                 "{who} has no rules for any service, so if this is a service's address, nothing translates it; run viptrace check"
             )

@@ -2,8 +2,8 @@
 
 use tracer_model::record::CallResult;
 use tracer_reach::{
-    Answer, AnswerBasis, PathEnd, PredictedPath, Proof, ProofResult, Requirement, Tally, Untested,
-    Verdict,
+    Answer, AnswerBasis, CallCounts, PathEnd, PredictedPath, Proof, ProofResult, Requirement,
+    Untested, Verdict,
 };
 
 use super::{
@@ -78,7 +78,7 @@ pub(crate) fn verdict(answer: &Answer) -> String {
     }
 }
 
-pub(crate) fn tally(tally: &Tally) -> Option<String> {
+pub(crate) fn tally(tally: &CallCounts) -> Option<String> {
     let answered = (tally.answered > 0).then(|| format!("{} answered", tally.answered));
     let failed = tally.failure.map(|failure| match failure {
         CallResult::Failed(ECONNREFUSED) => format!("{} refused", tally.failed),

@@ -10,7 +10,7 @@ use tracer_model::{
 use super::requirements::{Alternatives, Ends, Requirement};
 use crate::{
     failures::Failures,
-    outcome::{Doubt, Outcome, Verdict},
+    outcome::{Outcome, UnknownReason, Verdict},
 };
 
 pub struct Proof {
@@ -29,7 +29,7 @@ pub enum ProofResult {
     /// As far as this node goes.
     Leaves,
     Fails,
-    Unknown(Place, Doubt),
+    Unknown(Place, UnknownReason),
     Untested(Untested),
 }
 

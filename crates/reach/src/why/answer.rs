@@ -24,7 +24,7 @@ use super::{
 use crate::{
     failures::Failures,
     nodes::KnownNodes,
-    outcome::{Doubt, Outcome, Verdict, request},
+    outcome::{Outcome, UnknownReason, Verdict, request},
     services::cluster_ip,
 };
 
@@ -76,7 +76,7 @@ pub enum PathEnd {
         is_outside_pod_network: bool,
     },
     Fails(Prediction),
-    Unknown(Place, Doubt),
+    Unknown(Place, UnknownReason),
 }
 
 /// The calls that were made to one backend. It is the destination itself for those that no trace saw translated.
@@ -84,13 +84,13 @@ pub struct BackendCalls {
     pub called: NamedEndpoint,
     pub backend: NamedEndpoint,
     pub predicted: Option<Verdict>,
-    pub to_destination: Tally,
+    pub to_destination: CallCounts,
     /// To the backend's own address.
-    pub direct: Tally,
+    pub direct: CallCounts,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Tally {
+pub struct CallCounts {
     pub answered: u32,
     pub failed: u32,
     /// How the first that failed did.
@@ -222,8 +222,10 @@ impl KnownNodes {
             && !node.facts.pod_links().is_empty()
             && node.translates_no_service()
         {
-            (only.verdict, only.doubt) =
-                (Verdict::Unknown, Some((NetnsId::of_node(call.node), Doubt::NoServiceRules)));
+            (only.verdict, only.doubt) = (
+                Verdict::Unknown,
+                Some((NetnsId::of_node(call.node), UnknownReason::NoServiceRules)),
+            );
         }
         outcomes
     }

@@ -13,7 +13,7 @@ mod plan;
 mod question;
 mod steps;
 
-pub use answer::{Answer, AnswerBasis, BackendCalls, PathEnd, PredictedPath, Tally};
+pub use answer::{Answer, AnswerBasis, BackendCalls, CallCounts, PathEnd, PredictedPath};
 pub use client::{Client, ClientPlace};
 pub use error::QuestionError;
 pub use observed::TraceDigest;

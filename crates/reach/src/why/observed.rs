@@ -13,10 +13,10 @@ use tracer_model::{
     record::{CallPurpose, CallResult, OwnCall},
 };
 
-use super::answer::{Answer, AnswerBasis, BackendCalls, PathEnd, Tally};
+use super::answer::{Answer, AnswerBasis, BackendCalls, CallCounts, PathEnd};
 use crate::{
     nodes::KnownNodes,
-    outcome::{Doubt, Verdict},
+    outcome::{UnknownReason, Verdict},
 };
 
 /// A trace's flows, and its findings as they stood at its end.
@@ -98,7 +98,7 @@ fn is_only_lookups(calls: &[OwnCall]) -> bool {
     calls.iter().all(|it| it.purpose == CallPurpose::Lookup)
 }
 
-impl Tally {
+impl CallCounts {
     fn add(&mut self, call: &OwnCall) {
         if call.result == CallResult::Answered {
             self.answered += 1;
@@ -164,7 +164,7 @@ impl KnownNodes {
         let has_sidecar = predicted
             .paths
             .iter()
-            .any(|it| matches!(it.end, PathEnd::Unknown(_, Doubt::Sidecar(_))));
+            .any(|it| matches!(it.end, PathEnd::Unknown(_, UnknownReason::Sidecar(_))));
         if unresolved.is_some() {
             verdict = Verdict::Blocked;
         } else if verdict.is_good() && has_sidecar {

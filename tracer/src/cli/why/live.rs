@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use tracer_collect::{
     NodeReading, ReadRequest,
-    call::{Caller, LookupSource, PlannedCall, Shortfall},
+    call::{Caller, IdentityMismatch, LookupSource, PlannedCall},
     live::{Notify, require_privileges},
 };
 use tracer_model::{
@@ -138,20 +138,22 @@ fn tell_identity(caller: &Caller, client: &Client) {
             }
         });
     };
-    let shortfall = match caller.shortfall() {
-        Shortfall { cgroup: false, user: false } => format!("and cgroup, as user {}", process.uid),
-        Shortfall { cgroup: false, user: true } => {
+    let mismatch = match caller.mismatch() {
+        IdentityMismatch { cgroup: false, user: false } => {
+            format!("and cgroup, as user {}", process.uid)
+        }
+        IdentityMismatch { cgroup: false, user: true } => {
             format!("and cgroup, but as root and not as user {}", process.uid)
         }
-        Shortfall { cgroup: true, user: false } => {
+        IdentityMismatch { cgroup: true, user: false } => {
             format!("as user {}, but could not join its cgroup", process.uid)
         }
-        Shortfall { cgroup: true, user: true } => {
+        IdentityMismatch { cgroup: true, user: true } => {
             format!("but not in its cgroup, and as root and not as user {}", process.uid)
         }
     };
     console::tell(&format!(
-        "Called like {} (pid {}): from its network namespace {shortfall}.",
+        "Called like {} (pid {}): from its network namespace {mismatch}.",
         process.name, process.pid
     ));
 }

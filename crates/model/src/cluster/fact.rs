@@ -1,11 +1,15 @@
 //! What is known about the cluster, as plain data. All text here is untrusted and unescaped.
 
-use std::collections::BTreeMap;
-use std::fmt;
-use std::net::IpAddr;
+use std::{fmt, net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+
+use super::{ClusterPolicies, Labels, NamespacePolicies, PodDetail, ServiceDetail};
+use crate::{
+    net::{Endpoint, Proto},
+    time::Time,
+};
 
 /// The name of a namespaced object, shown as `namespace/name`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -54,9 +58,11 @@ pub struct Pod {
     pub host_network: bool,
     /// Only the API server knows.
     pub ready: Option<bool>,
-    /// They are read only for `-l`, and no capture holds them.
-    #[serde(skip)]
-    pub labels: Option<BTreeMap<String, String>>,
+    /// The container runtime's are kept only for `-l`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub labels: Option<Labels>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Arc<PodDetail>>,
     pub origin: Origin,
 }
 
@@ -79,6 +85,8 @@ pub struct Service {
     /// `externalTrafficPolicy: Local`.
     pub external_local: bool,
     pub endpoints: Vec<ServiceEndpoint>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub detail: Option<Box<ServiceDetail>>,
     pub origin: Origin,
 }
 
@@ -91,6 +99,28 @@ impl Service {
     /// The service's port with this number and IP protocol.
     pub fn port(&self, port: u16, proto: u8) -> Option<&ServicePort> {
         self.ports.iter().find(|own| own.port == port && own.proto == proto)
+    }
+
+    /// The port that is called by this number, as its own or as its NodePort.
+    pub fn port_at(&self, called: Endpoint) -> Option<&ServicePort> {
+        let is_node_port =
+            |it: &&ServicePort| (it.node_port, it.proto) == (Some(called.port), called.proto.0);
+        self.port(called.port, called.proto.0).or_else(|| self.ports.iter().find(is_node_port))
+    }
+
+    /// A service has one in each of its families, ahead of its other addresses.
+    pub fn cluster_ip(&self, ipv6: bool) -> Option<IpAddr> {
+        self.addresses.iter().copied().find(|it| it.is_ipv6() == ipv6).filter(|_| !self.headless)
+    }
+
+    /// Where a proxy sends the calls to a port: to the ready endpoints or, if there are none, to those that are draining.
+    pub fn backends(&self, port: &ServicePort, ipv6: bool) -> Vec<Endpoint> {
+        let those = |test: fn(&ServiceEndpoint) -> bool| {
+            let all = self.endpoints.iter().filter(|it| test(it) && it.address.is_ipv6() == ipv6);
+            Vec::from_iter(all.filter_map(|it| it.serving(port)))
+        };
+        let ready = those(|it| it.ready);
+        if ready.is_empty() { those(ServiceEndpoint::is_draining) } else { ready }
     }
 }
 
@@ -120,6 +150,11 @@ pub struct ServiceEndpoint {
     pub address: IpAddr,
     pub ports: Vec<EndpointPort>,
     pub ready: bool,
+    /// The conditions of these names. An endpoint that is terminating is never ready, and may still be serving.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub serving: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub terminating: bool,
     pub pod: Option<ObjectName>,
     pub node: Option<String>,
     pub hostname: Option<String>,
@@ -128,7 +163,18 @@ pub struct ServiceEndpoint {
 impl ServiceEndpoint {
     /// A ready endpoint of which only the address is known.
     pub fn new(address: IpAddr) -> Self {
-        Self { address, ports: Vec::new(), ready: true, pod: None, node: None, hostname: None }
+        let (ports, serving, terminating, pod, node, hostname) = Default::default();
+        Self { address, ports, ready: true, serving, terminating, pod, node, hostname }
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.serving && self.terminating
+    }
+
+    /// Its address and port for one of its service's ports.
+    pub fn serving(&self, port: &ServicePort) -> Option<Endpoint> {
+        let own = self.ports.iter().find(|it| (&it.name, it.proto) == (&port.name, port.proto))?;
+        Some(Endpoint::new(self.address, own.port, Proto(own.proto)))
     }
 }
 
@@ -140,13 +186,16 @@ pub struct EndpointPort {
     pub port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub name: String,
     pub internal_ips: Vec<IpAddr>,
     /// Every address, the internal ones included.
     pub addresses: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
+    /// It has had these addresses and ranges at least since then, by the API server's clock.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed: Option<Time>,
 }
 
 /// One change to what is known. It replaces what the same origin said of the same object.
@@ -159,4 +208,8 @@ pub enum ClusterFact {
     ServiceGone(ObjectName, Origin),
     Node(Node),
     NodeGone(String),
+    NamespacePolicies(Arc<NamespacePolicies>),
+    ClusterPolicies(Arc<ClusterPolicies>),
+    /// The API server has been asked, and knows no pod with this address.
+    NoPodAt(IpAddr),
 }

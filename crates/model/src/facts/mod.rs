@@ -19,7 +19,11 @@ pub use state::{Facts, PodFacts, PodNetworks};
 use crate::{
     cluster::ClusterFact,
     net::{Endpoint, IfIndex, Mac},
-    record::{Address, Fact, FdbEntry, Limiter, Neighbour, NeighbourState, VirtualService},
+    record::{
+        Address, CpuThrottling, Fact, FdbEntry, Limiter, Namespace, Neighbour, NeighbourState,
+        StaleServices, VirtualService,
+    },
+    time::ClockOffset,
 };
 
 impl Facts {
@@ -62,6 +66,11 @@ impl Facts {
             }
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs.clone_from(cidrs),
             Fact::Cluster(fact) => self.cluster.apply(fact),
+            Fact::StaleServices(new) => {
+                self.stale_services = Some(new.clone()).filter(|it| it.count > 0)
+            }
+            Fact::Nameservers(pod, all) => drop(self.nameservers.insert(*pod, all.clone())),
+            Fact::CpuThrottling(new) => self.throttling.insert(new.namespace, new.clone()),
             Fact::Sockets(sockets) => drop(self.sockets.insert(sockets.namespace, sockets.clone())),
             Fact::PodNetns(pod_netns) => {
                 self.pods.insert(pod_netns.pod, PodFacts::new(pod_netns));
@@ -138,8 +147,32 @@ impl Facts {
             Fact::PodsRoutableFrom(peer) => self.are_pods_routable_from(*peer),
             Fact::ClusterCidrs(cidrs) => self.cluster_cidrs == *cidrs,
             Fact::Cluster(cluster) if !fact.is_removal() => !self.cluster.is_news(cluster),
+            Fact::StaleServices(new) => {
+                self.stale_services() == Some(new).filter(|it| it.count > 0)
+            }
+            Fact::Nameservers(pod, all) => self.nameservers.get(pod) == Some(all),
+            Fact::CpuThrottling(new) => self.throttling(new.namespace) == Some(new),
             _ => false,
         }
+    }
+
+    /// `None` while the node is in step with the EndpointSlices, or has not been compared with them.
+    pub fn stale_services(&self) -> Option<&StaleServices> {
+        self.stale_services.as_ref()
+    }
+
+    /// By each pod's address.
+    pub fn nameservers(&self) -> impl Iterator<Item = (IpAddr, &[IpAddr])> {
+        self.nameservers.iter().map(|(pod, all)| (*pod, &all[..]))
+    }
+
+    /// The latest.
+    pub fn throttling(&self, namespace: Namespace) -> Option<&CpuThrottling> {
+        self.throttling.peek(&namespace)
+    }
+
+    pub fn clock_offset(&self) -> ClockOffset {
+        self.clock_offset
     }
 
     /// Whether the records come from an ordinary packet capture. The lack of a route or a socket then proves

@@ -29,6 +29,11 @@ impl Facts {
         name.or_else(|| self.load_balancer(at)?.service.as_ref())
     }
 
+    /// For a summary, which has the calls to pods that have been deleted since.
+    pub fn last_name(&self, at: Endpoint) -> Option<&ObjectName> {
+        self.name(at).or_else(|| Some(&self.cluster.former_pod_at(at.address)?.name))
+    }
+
     pub fn pod_behind(&self, link: IfIndex) -> Option<&ObjectName> {
         let link = self.link(link)?;
         match &link.kind {

@@ -10,9 +10,9 @@ use crate::{
     cluster::Directory,
     net::{Endpoint, IfIndex, Mac},
     record::{
-        Address, BpfProgram, IpRule, Limiter, Link, LoadBalancer, MappedService, Namespace,
-        Neighbour, OvsState, PodNetns, Route, RouteTable, Sockets, TunnelDrop, VirtualService,
-        WireGuardRoute, XdpDrops,
+        Address, BpfProgram, CpuThrottling, IpRule, Limiter, Link, LoadBalancer, MappedService,
+        Namespace, Neighbour, OvsState, PodNetns, Route, RouteTable, Sockets, StaleServices,
+        TunnelDrop, VirtualService, WireGuardRoute, XdpDrops,
     },
     time::ClockOffset,
 };
@@ -32,6 +32,9 @@ pub struct Facts {
     pub(super) virtual_services: FxHashMap<Endpoint, VirtualService>,
     pub(super) cluster_cidrs: Vec<IpNet>,
     pub(super) sockets: FxHashMap<Namespace, Sockets>,
+    pub(super) throttling: BoundedMap<Namespace, CpuThrottling, 256>,
+    pub(super) stale_services: Option<StaleServices>,
+    pub(super) nameservers: BTreeMap<IpAddr, Vec<IpAddr>>,
     pub(super) pods: FxHashMap<IfIndex, PodFacts>,
     pub(super) limiters: FxHashMap<IfIndex, Vec<Limiter>>,
     /// The macvlan and ipvlan interfaces of pods, by their lower device.

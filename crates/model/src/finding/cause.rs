@@ -260,8 +260,11 @@ pub enum Cause {
     SearchPath {
         misses: u64,
         lookups: u64,
-        example: (String, Option<String>),
+        example: (String, String),
     },
+
+    /// Every name that a lookup tried is NXDOMAIN.
+    NameNotFound(FailedLookup),
 
     // Inferred from the lack of an answer.
     OutsidePodNetwork {
@@ -291,6 +294,10 @@ pub enum Cause {
     OfCulprit(Code, Option<Box<Prediction>>),
     /// No packet was sent, so its finding has no witness.
     Simulated(Box<SimulatedFailure>),
+
+    /// No packet has failed. The finding's `object` says what is wrong, and these are the client, the service and the backend
+    /// of a call that shows it.
+    Declared(Code, Option<Box<[NamedEndpoint; 3]>>),
 
     /// `count` is how often the same thing has changed during the trace.
     NodeChanged {

@@ -46,6 +46,11 @@ pub enum Code {
     DuplicateAddress,
     AddressNotAnnounced,
     ListenerShadowed,
+    PolicyMismatch,
+    StaleProxyRules,
+    StaleNodeRoutes,
+    NameNotFound,
+    EndpointLifecycle,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

@@ -316,3 +316,12 @@ pub struct ReturnedCall {
     /// The interface that it came back by.
     pub link: NamedLink,
 }
+
+/// A program's lookup, put together from its queries.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FailedLookup {
+    /// As the program gave it.
+    pub name: String,
+    /// The domains that the resolver added to it, in their order.
+    pub search: Vec<String>,
+}

@@ -52,6 +52,8 @@ pub enum Subject {
     Predicted(Discriminant<Failure>, Option<String>, Box<Subject>),
     /// One of a cause's few forms, or an ip rule's priority.
     Number(u32),
+    /// The objects account for it, whatever became of each packet.
+    Object(Box<super::ObjectSubject>),
 }
 
 impl Cause {
@@ -114,7 +116,8 @@ impl Cause {
             NoReply { .. } => Code::NoReply,
             NeverArrived { guess, .. } => guess.code(),
             Predicted(prediction) => prediction.failure.code(),
-            OfCulprit(code, _) => *code,
+            OfCulprit(code, _) | Declared(code, _) => *code,
+            NameNotFound(_) => Code::NameNotFound,
             Simulated(failure) => failure.code,
             NodeChanged { .. } => Code::NodeAddressChanged,
         }
@@ -216,7 +219,8 @@ impl Cause {
             }
             InvalidReply { .. } | TableFull { .. } | EntryExpired { .. } => Subject::Node,
             NeighbourTableFull => Subject::Node,
-            TooBig(_) | NodeChanged { .. } => Subject::Node,
+            TooBig(_) | NodeChanged { .. } | Declared(..) => Subject::Node,
+            NameNotFound(lookup) => Subject::Name(lookup.name.clone()),
         }
     }
 }

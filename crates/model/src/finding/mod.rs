@@ -9,9 +9,11 @@ mod change;
 mod claim;
 mod code;
 mod culprit;
+mod denial;
 mod detail;
 mod failure;
 mod identity;
+mod object;
 mod simulated;
 mod witness;
 
@@ -22,9 +24,11 @@ pub use change::Change;
 pub use claim::NoAnswerClaim;
 pub use code::{Code, Severity};
 pub use culprit::*;
+pub use denial::*;
 pub use detail::*;
 pub use failure::{Failure, PathInput, Prediction};
 pub use identity::Subject;
+pub use object::*;
 use serde::{Deserialize, Serialize};
 pub use simulated::{FailureDetail, SimulatedFailure};
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};
@@ -71,6 +75,8 @@ pub struct Finding {
     pub remarks: Vec<Remark>,
     /// What the search of a snapshot has found. Without it, only a place is known.
     pub culprit: Option<Box<Culprit>>,
+    /// What Kubernetes' objects show to be behind its cause. It goes before the culprit.
+    pub object: Option<Box<ObjectFault>>,
     /// The node that saw its witness.
     pub seen_on: String,
     /// The node that it is on, in the trace of several.
@@ -106,10 +112,42 @@ pub enum DestinationRank {
 }
 
 impl Finding {
+    /// One that has hit no flow yet.
+    pub fn new(id: FindingId, cause: Cause, time: Time) -> Self {
+        Self {
+            id,
+            cause,
+            severity: Severity::Info,
+            basis: Basis::Observed,
+            witness: None,
+            outcome: None,
+            remarks: Vec::new(),
+            culprit: None,
+            object: None,
+            seen_on: String::new(),
+            node: None,
+            flows: Vec::new(),
+            flow_count: 0,
+            first_seen: time,
+            last_seen: time,
+            resolved: None,
+            same_as: None,
+            withdraws: None,
+            callee: DestinationRank::Unknown,
+            capture: None,
+        }
+    }
+
+    pub fn code(&self) -> Code {
+        let of_cause = self.cause.code();
+        self.object.as_ref().map_or(of_cause, |fault| fault.code(of_cause))
+    }
+
     /// The client, what it called and where DNAT sent that, if the finding is about a call.
     pub fn ends(&self) -> Option<[&NamedEndpoint; 3]> {
         match (&self.cause, &self.witness) {
             (Cause::Simulated(call), _) => Some([&call.client, &call.service, &call.backend]),
+            (Cause::Declared(_, ends), _) => ends.as_deref().map(<[_; 3]>::each_ref),
             (_, witness) => witness.as_ref().map(|it| [&it.client, &it.service, &it.backend]),
         }
     }
@@ -168,6 +206,10 @@ pub enum Remark {
     },
     /// A like call works, and this is the first step at which its simulated path and the failing one differ.
     Differs(Box<PathDifference>),
+    /// What the network policies say of the call, where they are not its cause.
+    Policies(PolicyVerdict),
+    /// The query went to another nameserver than the cluster's, which is this one.
+    ClusterDns(NamedEndpoint),
     /// The kernel skipped a probe while the packet was in the node.
     MissedProbe,
     /// The connection was a DNS client's second try, after this answer had come truncated.

@@ -4,7 +4,7 @@ use super::{Code, Prediction};
 use crate::{
     cluster::{ObjectName, ServiceEndpoint, ServicePort},
     named::NamedEndpoint,
-    record::Listener,
+    record::{Listener, TrafficPolicy},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -25,11 +25,11 @@ pub struct SimulatedFailure {
 /// What the cluster's objects and the listening sockets add to a failure.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FailureDetail {
-    /// `is_local` says that its traffic policy is `Local`.
     NoEndpoints {
         service: Option<ObjectName>,
         endpoints: Vec<ServiceEndpoint>,
-        is_local: bool,
+        /// The policy for the address that is called, if it is `Local`.
+        local_policy: Option<TrafficPolicy>,
     },
     NoSuchPort {
         service: ObjectName,

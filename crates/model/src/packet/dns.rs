@@ -33,6 +33,15 @@ pub struct RecordType(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rcode(pub u8);
 
+impl RecordType {
+    pub const A: Self = Self(1);
+    pub const AAAA: Self = Self(28);
+
+    pub fn is_address(self) -> bool {
+        matches!(self, Self::A | Self::AAAA)
+    }
+}
+
 impl Rcode {
     pub const NOERROR: Self = Self(0);
     pub const FORMERR: Self = Self(1);

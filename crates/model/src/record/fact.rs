@@ -13,7 +13,8 @@ use super::{
     ovs::{LoadBalancer, OvsState},
     own_call::OwnCall,
     program::{BpfProgram, MappedService, XdpDrops},
-    socket::Sockets,
+    socket::{CpuThrottling, Sockets},
+    stale::StaleServices,
 };
 use crate::{
     cluster::ClusterFact,
@@ -51,7 +52,11 @@ pub enum Fact {
     /// The pod ranges that kube-proxy's rules name.
     ClusterCidrs(Vec<IpNet>),
     Cluster(ClusterFact),
+    StaleServices(StaleServices),
+    /// The nameservers in the `resolv.conf` of the pod with this address, if its search path is the cluster's.
+    Nameservers(IpAddr, Vec<IpAddr>),
     Sockets(Sockets),
+    CpuThrottling(CpuThrottling),
     #[serde(rename = "interior")]
     PodNetns(PodNetns),
     /// All of one interface's, which may be none.

@@ -12,8 +12,8 @@
 //! - What else is behind a drop: [`Dropped::ovs`], [`Dropped::ipsec`], [`Dropped::program`],
 //!   [`Dropped::table_full`] and [`Dropped::ports_taken`]. For a drop that Open vSwitch does not report, the
 //!   whole observation is made up.
-//! - What the node's tables mean: [`Fact::PodsRoutableFrom`], [`MappedService`], [`WireGuardRoute`] and
-//!   [`NeighbourPacket::is_translated`].
+//! - What the node's tables mean: [`Fact::PodsRoutableFrom`], [`MappedService`], [`WireGuardRoute`],
+//!   [`StaleServices`] and [`NeighbourPacket::is_translated`].
 
 mod encryption;
 mod fact;
@@ -25,6 +25,7 @@ mod ovs;
 mod own_call;
 mod program;
 mod socket;
+mod stale;
 
 use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -39,6 +40,7 @@ pub use own_call::*;
 pub use program::*;
 use serde::{Deserialize, Serialize};
 pub use socket::*;
+pub use stale::*;
 
 use crate::{filter::Filter, net::Tuple, snapshot::Snapshot, time::Time};
 

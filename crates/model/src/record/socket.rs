@@ -1,6 +1,6 @@
 //! Sockets: the calls that processes make, and what listens.
 
-use std::{fmt, net::IpAddr};
+use std::{fmt, net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -113,6 +113,18 @@ pub struct Sockets {
     /// The namespace's counters `ListenOverflows` and `TCPReqQFullDrop`.
     pub accept_overflows: u64,
     pub syn_overflows: u64,
+}
+
+/// The CFS bandwidth controller has held back the cgroup of a process that listens in a namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CpuThrottling {
+    pub namespace: Namespace,
+    pub process: Process,
+    /// How much `nr_throttled` and `nr_periods` in its `cpu.stat` rose, in the `span` up to `until`.
+    pub throttled_periods: u64,
+    pub periods: u64,
+    pub span: Duration,
+    pub until: Time,
 }
 
 /// A listening TCP socket, or a UDP socket that takes datagrams from anyone.

@@ -55,7 +55,7 @@ fn headless(text: &str, members: &[(&str, &str)]) -> Service {
 fn node(name: &str, address: &str) -> ClusterFact {
     let addresses = vec![ip(address)];
     let (name, internal_ips) = (name.into(), addresses.clone());
-    ClusterFact::Node(Node { name, internal_ips, addresses, pod_cidrs: Vec::new() })
+    ClusterFact::Node(Node { name, internal_ips, addresses, ..Node::default() })
 }
 
 fn facts() -> Vec<ClusterFact> {

@@ -175,7 +175,7 @@ impl IndexedObject for Service {
 
     fn fill_from(&mut self, lesser: &Self) {
         // EndpointSlices may be off limits where Services are not.
-        if self.endpoints.is_empty() {
+        if self.endpoints.is_empty() && self.detail.as_ref().is_none_or(|it| !it.has_slices) {
             self.endpoints.clone_from(&lesser.endpoints);
         }
         // Rules that lag behind the API server still translate their addresses.

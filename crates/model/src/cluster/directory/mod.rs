@@ -8,31 +8,46 @@ mod unresolved;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use index::{IndexKey, ObjectIndex};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 pub use select::{ResolvedTargets, Selector};
 pub use unresolved::Unresolved;
 
-use crate::cluster::{ClusterFact, Node, ObjectName, Pod, Service};
+use crate::{
+    bounded_map::BoundedMap,
+    cluster::{
+        ClusterFact, ClusterPolicies, NamespacePolicies, Node, ObjectName, Origin, Pod, Service,
+    },
+};
 
 /// Names for addresses, and addresses for names. Pure: it knows what it was [told](Self::apply).
 ///
 /// Where origins differ about one object, the API server wins and the others fill its gaps. Where
 /// two pods claim one address, the later claim wins, because addresses are reused.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Directory {
     pods: ObjectIndex<Pod>,
     services: ObjectIndex<Service>,
     nodes: BTreeMap<String, Node>,
     node_addresses: FxHashMap<IpAddr, Vec<String>>,
+    namespaces: BTreeMap<String, Arc<NamespacePolicies>>,
+    cluster_policies: Option<Arc<ClusterPolicies>>,
+    podless_addresses: BoundedMap<IpAddr, (), 4096>,
+    /// The pod that last had each address, as it last was.
+    former_pods: BoundedMap<IpAddr, Pod, 1024>,
     preferred_namespace: Option<String>,
 }
 
 impl Directory {
     pub fn apply(&mut self, fact: &ClusterFact) {
+        self.remember_pods(fact);
         match fact {
-            ClusterFact::Pod(pod) => self.pods.set(&pod.name, pod.origin, Some(pod)),
+            ClusterFact::Pod(pod) => {
+                pod.addresses.iter().for_each(|it| _ = self.podless_addresses.remove(it));
+                self.pods.set(&pod.name, pod.origin, Some(pod));
+            }
             ClusterFact::PodGone(name, origin) => self.pods.set(name, *origin, None),
             ClusterFact::Service(new) => self.services.set(&new.name, new.origin, Some(new)),
             ClusterFact::ServiceGone(name, origin) => self.services.set(name, *origin, None),
@@ -44,7 +59,48 @@ impl Directory {
                 self.nodes.insert(node.name.clone(), node.clone());
             }
             ClusterFact::NodeGone(name) => self.remove_node(name),
+            ClusterFact::NamespacePolicies(new) => {
+                self.namespaces.insert(new.namespace.clone(), new.clone());
+            }
+            ClusterFact::ClusterPolicies(new) => self.cluster_policies = Some(new.clone()),
+            ClusterFact::NoPodAt(address) => self.podless_addresses.insert(*address, ()),
         }
+    }
+
+    /// Keeps the pods whose addresses may lose their names by this fact.
+    fn remember_pods(&mut self, fact: &ClusterFact) {
+        let losing = match fact {
+            ClusterFact::Pod(new) => Vec::from_iter(
+                self.pod(&new.name).filter(|old| old.addresses != new.addresses).cloned(),
+            ),
+            ClusterFact::PodGone(name, _) => Vec::from_iter(self.pod(name).cloned()),
+            ClusterFact::Service(new) if let Some(old) = self.service(&new.name) => {
+                let kept = FxHashSet::from_iter(new.endpoints.iter().map(|it| it.address));
+                let gone = old.endpoints.iter().filter(|it| !kept.contains(&it.address));
+                gone.filter_map(|it| {
+                    Some(Pod {
+                        addresses: vec![it.address],
+                        ..Pod::new(it.pod.clone()?, new.origin)
+                    })
+                })
+                .collect()
+            }
+            _ => return,
+        };
+        for pod in losing.iter().filter(|it| !it.host_network) {
+            for address in &pod.addresses {
+                if pod.detail.is_some()
+                    || self.former_pod_at(*address).is_none_or(|it| it.name != pod.name)
+                {
+                    self.former_pods.insert(*address, pod.clone());
+                }
+            }
+        }
+    }
+
+    /// For an address that no pod is known to have now.
+    pub fn former_pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        self.former_pods.peek(&address).filter(|_| self.node_at(address).is_none())
     }
 
     /// Whether applying `fact` would change anything.
@@ -60,6 +116,9 @@ impl Directory {
             }
             ClusterFact::Node(node) => self.node(&node.name) != Some(node),
             ClusterFact::NodeGone(name) => self.node(name).is_some(),
+            ClusterFact::NamespacePolicies(new) => self.namespace(&new.namespace) != Some(new),
+            ClusterFact::ClusterPolicies(new) => self.cluster_policies() != Some(new),
+            ClusterFact::NoPodAt(address) => !self.has_no_pod_at(*address),
         }
     }
 
@@ -151,6 +210,25 @@ impl Directory {
         self.nodes.values()
     }
 
+    /// `None` until its policies have been read.
+    pub fn namespace(&self, name: &str) -> Option<&Arc<NamespacePolicies>> {
+        self.namespaces.get(name)
+    }
+
+    pub fn cluster_policies(&self) -> Option<&Arc<ClusterPolicies>> {
+        self.cluster_policies.as_ref()
+    }
+
+    /// Whether the API server has said so. That [`Self::pod_at`] finds none may only mean that it was not asked.
+    pub fn has_no_pod_at(&self, address: IpAddr) -> bool {
+        self.podless_addresses.contains(&address)
+    }
+
+    /// The service as the API server has it, with nothing filled in from the node's rules.
+    pub fn declared_service(&self, name: &ObjectName) -> Option<&Service> {
+        self.service_versions(name).iter().find(|it| it.origin == Origin::Api)
+    }
+
     /// The facts from which an empty directory learns all that this one knows.
     pub fn facts(&self) -> impl Iterator<Item = ClusterFact> {
         let pods = self.pods().flat_map(|pod| self.pod_versions(&pod.name));
@@ -158,6 +236,9 @@ impl Directory {
         (self.nodes().cloned().map(ClusterFact::Node))
             .chain(pods.cloned().map(ClusterFact::Pod))
             .chain(services.cloned().map(ClusterFact::Service))
+            .chain(self.namespaces.values().cloned().map(ClusterFact::NamespacePolicies))
+            .chain(self.cluster_policies.clone().map(ClusterFact::ClusterPolicies))
+            .chain(self.podless_addresses.iter().rev().map(|(it, ())| ClusterFact::NoPodAt(*it)))
     }
 
     /// What each origin says of a pod, before merging.

@@ -55,7 +55,11 @@ impl Group {
         }
         match &self.members {
             Members::All => true,
-            Members::Of(workload, name) => workload.names(name, &pod.name.name),
+            Members::Of(workload, name) => {
+                let controller = pod.detail.as_ref().and_then(|it| it.controller.as_ref());
+                controller.is_some_and(|it| it.kind == workload.kind() && it.name == *name)
+                    || workload.names(name, &pod.name.name)
+            }
             Members::Labelled(selector) => {
                 matches!(&pod.labels, Some(labels) if selector.matches(labels))
             }
@@ -81,6 +85,15 @@ impl fmt::Display for Group {
 }
 
 impl Workload {
+    fn kind(self) -> &'static str {
+        match self {
+            Self::Deployment => "Deployment",
+            Self::StatefulSet => "StatefulSet",
+            Self::DaemonSet => "DaemonSet",
+            Self::ReplicaSet => "ReplicaSet",
+        }
+    }
+
     /// Whether a workload of this kind and name would call one of its pods so.
     fn names(self, name: &str, pod: &str) -> bool {
         let prefix = format!("{name}-");

@@ -1,13 +1,14 @@
 //! Label selectors, as `kubectl -l` takes them.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
 use super::{TargetError, TargetProblem};
+use crate::cluster::Labels;
 
 /// A pod has to meet all of its requirements.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LabelSelector(pub Vec<Requirement>);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,12 +20,25 @@ pub struct Requirement {
 }
 
 impl LabelSelector {
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.0.iter().all(|Requirement { key, values, is_negated }| {
-            let holds =
-                matches!(labels.get(key), Some(it) if values.is_empty() || values.contains(it));
-            holds != *is_negated
-        })
+    /// What `matchLabels` with these means.
+    pub fn of(labels: &Labels) -> Self {
+        let exactly = |(key, value): (&String, &String)| Requirement {
+            key: key.clone(),
+            values: vec![value.clone()],
+            is_negated: false,
+        };
+        Self(labels.iter().map(exactly).collect())
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|requirement| requirement.is_met_by(labels))
+    }
+}
+
+impl Requirement {
+    pub fn is_met_by(&self, labels: &Labels) -> bool {
+        let is_wanted = |value: &String| self.values.is_empty() || self.values.contains(value);
+        labels.get(&self.key).is_some_and(is_wanted) != self.is_negated
     }
 }
 
@@ -75,17 +89,21 @@ fn requirement(text: &str) -> Option<Requirement> {
 
 impl fmt::Display for LabelSelector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = self.0.iter().map(|Requirement { key, values, is_negated }| {
-            match (&values[..], is_negated) {
-                ([], false) => key.clone(),
-                ([], true) => format!("!{key}"),
-                ([value], false) => format!("{key}={value}"),
-                ([value], true) => format!("{key}!={value}"),
-                (_, false) => format!("{key} in ({})", values.join(",")),
-                (_, true) => format!("{key} notin ({})", values.join(",")),
-            }
-        });
-        f.write_str(&parts.collect::<Vec<_>>().join(","))
+        f.write_str(&Vec::from_iter(self.0.iter().map(ToString::to_string)).join(","))
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { key, values, is_negated } = self;
+        match (&values[..], is_negated) {
+            ([], false) => f.write_str(key),
+            ([], true) => write!(f, "!{key}"),
+            ([value], false) => write!(f, "{key}={value}"),
+            ([value], true) => write!(f, "{key}!={value}"),
+            (_, false) => write!(f, "{key} in ({})", values.join(",")),
+            (_, true) => write!(f, "{key} notin ({})", values.join(",")),
+        }
     }
 }
 

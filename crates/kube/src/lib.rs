@@ -9,8 +9,11 @@ mod api;
 mod events;
 mod local;
 mod options;
+mod policy_store;
 mod resolve;
+mod settle;
 mod shared;
+mod slice_index;
 mod state;
 mod subscriptions;
 mod util;
@@ -19,7 +22,6 @@ use std::{
     collections::HashSet,
     net::SocketAddr,
     sync::{Arc, Mutex},
-    time::Duration,
 };
 
 use api::ApiCell;
@@ -30,14 +32,16 @@ pub use options::ClusterOptions;
 use shared::SharedState;
 use state::ClusterState;
 pub use state::Update;
+use subscriptions::{ListState, ObjectKey};
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
-    time::timeout,
 };
+use tracer_intent::dns::{ServiceQuery, cluster_dns_names};
 use tracer_model::bounded_map::BoundedMap;
 use tracer_model::cluster::{
-    ClusterFact, Directory, Group, Members, Origin, ResolvedTargets, Service, Target, Unresolved,
+    ClusterFact, Directory, Group, Members, ObjectName, Origin, ResolvedTargets, Service, Target,
+    Unresolved,
 };
 use util::lock;
 
@@ -120,30 +124,95 @@ impl Cluster {
         Box::pin(resolve::resolve(&self.shared, &self.api))
     }
 
-    /// Waits until every source has been read once, and the API server has said whose the addresses among `targets` are. Many are
-    /// nobody's, and a server may be down, so neither is waited for long.
-    pub async fn settle(&self, targets: &[Target]) {
-        const SOURCES_LIMIT: Duration = Duration::from_secs(5);
-        const LOOKUP_LIMIT: Duration = Duration::from_secs(1);
-        let has_api = || self.api.get().is_some();
-        let read = self
-            .shared
-            .wait_until(|it| it.pods_read && it.api_searched && (it.nodes_listed || !has_api()));
-        if timeout(SOURCES_LIMIT, read).await.is_err() || !has_api() {
-            return;
+    /// Waits until every source has been read once, and the API server has answered all that it has been asked and all that
+    /// followed from that. A server that is down is not waited for long.
+    pub fn settle(&self) -> BoxFuture<'_, ()> {
+        Box::pin(settle::settle(&self.shared, &self.api))
+    }
+
+    /// Whether an API server is configured. It is known once [`Self::settle`] has returned.
+    pub fn has_api(&self) -> bool {
+        self.api.get().is_some()
+    }
+
+    /// Whether it has answered a list, if only with a refusal.
+    pub fn is_answering(&self) -> bool {
+        self.shared.progress.borrow().nodes_listed
+    }
+
+    /// Has the service with this NodePort followed. Call it once the Nodes are known.
+    pub fn follow_node_port(&self, port: u16) {
+        let any_node =
+            self.shared.state().directory.nodes().find_map(|it| it.addresses.first().copied());
+        any_node.into_iter().for_each(|it| {
+            [TCP, UDP].into_iter().for_each(|proto| self.fetch_about((it, port).into(), proto))
+        });
+    }
+
+    /// Reads all the pods and policies of a namespace, once.
+    pub async fn fetch_namespace(&self, namespace: &str) {
+        let Some(api) = self.api.get() else { return };
+        self.shared.state().want_policies(Some(namespace));
+        api::pods_of(api, namespace, None, &mut |pod| {
+            self.shared.state().apply(ClusterFact::Pod(pod))
+        })
+        .await;
+    }
+
+    /// Keeps the pods of a node current, and reports those of its proxy and its CNI's agent.
+    pub fn follow_pods_on(&self, node: &str) {
+        self.shared.state().subscriptions.follow_target(ObjectKey::PodsOn(node.to_owned()));
+    }
+
+    /// Reports a service from now on, as the API server has it.
+    pub fn follow_service(&self, name: &ObjectName) {
+        self.shared.state().fetching(|state| state.follow(&ObjectKey::Service(name.clone())));
+    }
+
+    /// Reports the cluster's DNS service, under whichever of its usual names it has.
+    pub fn follow_cluster_dns(&self) {
+        let mut state = self.shared.state();
+        let (known, unknown): (Vec<_>, Vec<_>) =
+            cluster_dns_names().into_iter().partition(|it| state.directory.service(it).is_some());
+        match known.into_iter().next() {
+            Some(name) => state.follow(&ObjectKey::Service(name)),
+            None if state.rules_name_services => {}
+            None => unknown
+                .into_iter()
+                .for_each(|it| state.fetching(|state| state.follow(&ObjectKey::Service(it)))),
         }
-        let is_owned = |target: &Target| {
-            let Target::Address(address, port) = *target else { return true };
-            let address = &SocketAddr::new(address, port.unwrap_or(0));
-            let directory = &self.shared.state().directory;
-            directory.pod_at(address.ip()).is_some()
-                || directory.node_at(address.ip()).is_some()
-                || [TCP, UDP]
-                    .into_iter()
-                    .any(|proto| directory.service_at(*address, proto).is_some())
-        };
-        let _ =
-            timeout(LOOKUP_LIMIT, self.shared.wait_until(|_| targets.iter().all(is_owned))).await;
+    }
+
+    /// Reports the service that a DNS name which was not found may have meant.
+    pub fn follow_service_like(&self, query: ServiceQuery) {
+        self.shared.state().ask_name(query);
+    }
+
+    /// From now on, [`Self::each_declared_service`] covers the whole cluster.
+    pub fn index_all_services(&self) {
+        let subscriptions = &mut self.shared.state().subscriptions;
+        subscriptions.want_service_index();
+        subscriptions.want_slice_index();
+    }
+
+    /// Passes on each service whose watch is open, with its endpoints. One that is only polled may be older than the node's
+    /// rules. Returns whether those were all of the cluster's.
+    pub fn each_declared_service(&self, each: &mut dyn FnMut(&Service)) -> bool {
+        let state = self.shared.state();
+        let subscriptions = &state.subscriptions;
+        if [subscriptions.service_index, subscriptions.slice_index] == [Some(ListState::Watched); 2]
+        {
+            state.service_index.services().for_each(|it| each(&state.slice_index.complete(it)));
+            return true;
+        }
+        for key in subscriptions.watched().collect::<HashSet<_>>() {
+            if let (ObjectKey::Service(name), Some(ListState::Watched)) =
+                (key, subscriptions.state(key))
+            {
+                state.directory.declared_service(name).into_iter().for_each(&mut *each);
+            }
+        }
+        false
     }
 
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].
@@ -197,4 +266,6 @@ async fn prefetch_targets(shared: Arc<SharedState>, targets: Vec<Target>) {
             state.send_facts(facts);
         }
     }
+    drop(state);
+    shared.progress.send_modify(|progress| progress.targets_asked = true);
 }

@@ -19,6 +19,8 @@ pub(crate) struct SourceProgress {
     pub rules_offered: bool,
     pub pods_read: bool,
     pub kubeconfig_read: bool,
+    /// The targets that are addresses have been asked about.
+    pub targets_asked: bool,
     /// When the API client had its credentials, or turned out to have none.
     pub logged_in: Option<Instant>,
     /// The first list of the nodes has come, or has been refused.

@@ -3,18 +3,28 @@
 //! A cluster has far more objects than a trace meets. So a pod or a service is reported only once it is a target, or
 //! its address has been asked about. Nodes are always reported, and so are local pods, whose veths need names.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
 
 use tokio::sync::mpsc::UnboundedSender;
+use tracer_intent::dns::ServiceQuery;
 use tracer_model::cluster::{
     ClusterFact, Directory, Origin, Pod, ResolvedTargets, Service, Target,
 };
 
-use crate::subscriptions::{ObjectKey, Subscriptions};
+use crate::{
+    policy_store::PolicyStore,
+    slice_index::SliceIndex,
+    subscriptions::{ObjectKey, Subscriptions},
+};
 
 /// How many of a service's pods are fetched ahead of any packet to them. The service's own fact
 /// names them all, with their nodes and readiness.
 const PREFETCHED_PODS: usize = 16;
+/// All services are searched again for a DNS name after this long.
+const NAME_SEARCH_TTL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Update {
@@ -30,10 +40,12 @@ pub(super) struct ClusterState {
     pub directory: Directory,
     /// The API server's services without their endpoints, to find names for addresses.
     pub service_index: Directory,
+    pub slice_index: SliceIndex,
+    pub policies: PolicyStore,
     pub subscriptions: Subscriptions,
     /// Whether kube-proxy's rules name any service. In IPVS mode they name none.
     pub rules_name_services: bool,
-    /// Pods' labels are kept only for a target that needs them.
+    /// The container runtime's labels of pods are kept only for a target that needs them.
     pub keeps_labels: bool,
     /// The name targets, as given and qualified; empty until they are resolved.
     targets: Vec<(Target, Target)>,
@@ -46,6 +58,8 @@ impl ClusterState {
         Self {
             directory: Directory::default(),
             service_index: Directory::default(),
+            slice_index: SliceIndex::default(),
+            policies: PolicyStore::default(),
             subscriptions: Subscriptions::default(),
             rules_name_services: false,
             targets: Vec::new(),
@@ -66,16 +80,31 @@ impl ClusterState {
 
     pub(crate) fn apply(&mut self, mut fact: ClusterFact) {
         if let (ClusterFact::Pod(pod), false) = (&mut fact, self.keeps_labels) {
-            pod.labels = None;
+            pod.labels.take_if(|_| pod.origin != Origin::Api);
         }
         // An object from the API server was fetched on purpose, so the pods behind it may be fetched too.
         match &fact {
-            ClusterFact::Pod(Pod { origin: Origin::Api, .. })
-            | ClusterFact::Service(Service { origin: Origin::Api, .. }) => {
+            ClusterFact::Pod(Pod { name, origin: Origin::Api, .. })
+            | ClusterFact::Service(Service { name, origin: Origin::Api, .. }) => {
+                self.want_policies(Some(&name.namespace));
                 self.fetching(|state| state.learn(fact))
             }
             _ => self.learn(fact),
         }
+    }
+
+    pub(crate) fn want_policies(&mut self, namespace: Option<&str>) {
+        self.policies.want(namespace);
+        self.subscriptions.wakeups.policies_wanted.notify_one();
+        self.report_policies();
+    }
+
+    pub(crate) fn report_policies(&mut self) {
+        self.policies.take_due().into_iter().for_each(|fact| self.learn(fact));
+    }
+
+    pub(crate) fn awaits_server(&self) -> bool {
+        self.subscriptions.awaits_server() || self.policies.is_pending()
     }
 
     /// Runs `question` with lookups and watches on the API server allowed, whatever the options say.
@@ -95,7 +124,11 @@ impl ClusterState {
             ClusterFact::PodGone(name, _) => ObjectKey::Pod(name.clone()),
             ClusterFact::Service(service) => ObjectKey::Service(service.name.clone()),
             ClusterFact::ServiceGone(name, _) => ObjectKey::Service(name.clone()),
-            ClusterFact::Node(_) | ClusterFact::NodeGone(_) => {
+            ClusterFact::Node(_)
+            | ClusterFact::NodeGone(_)
+            | ClusterFact::NamespacePolicies(_)
+            | ClusterFact::ClusterPolicies(_)
+            | ClusterFact::NoPodAt(_) => {
                 self.directory.apply(&fact);
                 return self.send(Update::Fact(fact));
             }
@@ -168,6 +201,38 @@ impl ClusterState {
                 .members(group)
                 .flat_map(|pod| self.versions(&ObjectKey::Pod(pod.name.clone())))
                 .collect(),
+            ObjectKey::PodsOn(_) => Vec::new(),
+        }
+    }
+
+    /// Follows the service that a DNS name which was not found may have meant.
+    pub(crate) fn ask_name(&mut self, query: ServiceQuery) {
+        let asked = self.subscriptions.missed_names.get(&query);
+        if asked.is_none_or(|then| then.elapsed() > NAME_SEARCH_TTL) {
+            // The rules name no headless service, and in IPVS mode none at all.
+            self.subscriptions.want_service_index();
+            self.follow_service_like(&query);
+            self.subscriptions.missed_names.insert(query, Instant::now());
+        }
+    }
+
+    pub(crate) fn follow_services_like_asked_names(&mut self) {
+        let asked: Vec<_> =
+            self.subscriptions.missed_names.iter().map(|(it, _)| it.clone()).collect();
+        asked.iter().for_each(|query| self.follow_service_like(query));
+    }
+
+    fn follow_service_like(&mut self, query: &ServiceQuery) {
+        if let Some(nearest) =
+            query.nearest(self.directory.services().chain(self.service_index.services()))
+        {
+            let is_only_indexed = self.directory.service(&nearest.name).is_none();
+            let key = ObjectKey::Service(nearest.name);
+            if is_only_indexed {
+                self.fetching(|state| state.follow(&key))
+            } else {
+                self.follow(&key)
+            }
         }
     }
 
@@ -221,7 +286,7 @@ impl ClusterState {
             } else if holder.is_none() && may_be_in_cluster(ip) {
                 self.subscriptions.queue_lookup(ip);
             } else if holder.is_some() && !self.rules_name_services {
-                self.subscriptions.wakeups.service_index_wanted.notify_one();
+                self.subscriptions.want_service_index();
             }
         }
         let node = holder.or_else(|| self.directory.node(pod?.node.as_ref()?));
@@ -258,7 +323,7 @@ impl ClusterState {
         let is_present = |target: &Target| match ObjectKey::of(target) {
             Some(ObjectKey::Pod(name)) => self.directory.pod(&name).is_some(),
             Some(ObjectKey::Service(name)) => self.directory.service(&name).is_some(),
-            Some(ObjectKey::Group(_)) => true,
+            Some(ObjectKey::Group(_) | ObjectKey::PodsOn(_)) => true,
             None => false,
         };
         let present = self.targets.iter().filter(|(_, qualified)| is_present(qualified));

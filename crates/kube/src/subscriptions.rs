@@ -1,13 +1,14 @@
 //! The addresses and objects that the trace has asked about. The least recently asked is forgotten first.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{HashMap, VecDeque},
     net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use tokio::sync::Notify;
+use tracer_intent::dns::ServiceQuery;
 use tracer_model::{
     bounded_map::BoundedMap,
     cluster::{Group, ObjectName, Target},
@@ -23,6 +24,25 @@ pub(super) enum ObjectKey {
     Service(ObjectName),
     /// The pods of a workload, a namespace or a label selector. Only a target is one.
     Group(Group),
+    /// The pods of the node with this name.
+    PodsOn(String),
+}
+
+/// How far a list and its watch have got. The least of several is the state of them all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum ListState {
+    #[default]
+    Awaited,
+    Refused,
+    /// It has been read, and may have changed since.
+    Listed,
+    Watched,
+}
+
+impl ListState {
+    pub(crate) fn has_objects(self) -> bool {
+        self >= Self::Listed
+    }
 }
 
 impl ObjectKey {
@@ -42,6 +62,8 @@ pub(super) struct ApiWakeups {
     pub watched_changed: Notify,
     pub lookup_queued: Notify,
     pub service_index_wanted: Notify,
+    pub slice_index_wanted: Notify,
+    pub policies_wanted: Notify,
 }
 
 #[derive(Default)]
@@ -53,10 +75,16 @@ pub(super) struct Subscriptions {
     /// Objects whose changes go into the stream.
     reported: BoundedMap<ObjectKey, (), 8192>,
     /// Objects that are kept current from the API server.
-    watched: BoundedMap<ObjectKey, (), 512>,
+    watched: BoundedMap<ObjectKey, ListState, 512>,
     /// Reported and watched, and never evicted.
-    targets: HashSet<ObjectKey>,
+    targets: HashMap<ObjectKey, ListState>,
     lookups: VecDeque<IpAddr>,
+    is_looking_up: bool,
+    /// `None` until each is wanted.
+    pub service_index: Option<ListState>,
+    pub slice_index: Option<ListState>,
+    /// The services that DNS names which were not found may have meant.
+    pub missed_names: BoundedMap<ServiceQuery, Instant, 256>,
     pub wakeups: Arc<ApiWakeups>,
     /// Whether what is asked about now is also looked up on the API server, and kept current from there.
     pub may_fetch: bool,
@@ -97,7 +125,34 @@ impl Subscriptions {
     }
 
     pub(crate) fn next_lookup(&mut self) -> Option<IpAddr> {
+        self.is_looking_up = !self.lookups.is_empty();
         self.lookups.pop_front()
+    }
+
+    pub(crate) fn want_service_index(&mut self) {
+        self.service_index.get_or_insert_default();
+        self.wakeups.service_index_wanted.notify_one();
+    }
+
+    pub(crate) fn want_slice_index(&mut self) {
+        self.slice_index.get_or_insert_default();
+        self.wakeups.slice_index_wanted.notify_one();
+    }
+
+    pub(crate) fn set_state(&mut self, key: &ObjectKey, state: ListState) {
+        let all = self.targets.get_mut(key).into_iter().chain(self.watched.peek_mut(key));
+        all.for_each(|own| *own = state);
+    }
+
+    pub(crate) fn state(&self, key: &ObjectKey) -> Option<ListState> {
+        self.targets.get(key).or(self.watched.peek(key)).copied()
+    }
+
+    /// Whether something has been asked of the API server, and has not been answered.
+    pub(crate) fn awaits_server(&self) -> bool {
+        let lists = self.targets.values().chain(self.watched.iter().map(|(_, state)| state));
+        let mut lists = lists.chain(&self.service_index).chain(&self.slice_index);
+        self.is_looking_up || !self.lookups.is_empty() || lists.any(|it| *it == ListState::Awaited)
     }
 
     pub(crate) fn follow(&mut self, key: &ObjectKey) {
@@ -105,14 +160,16 @@ impl Subscriptions {
             self.reported.insert(key.clone(), ());
         }
         if self.may_fetch && self.watched.get(key).is_none() {
-            self.watched.insert(key.clone(), ());
+            self.watched.insert(key.clone(), self.state(key).unwrap_or_default());
             self.wakeups.watched_changed.notify_one();
         }
     }
 
     pub(crate) fn follow_target(&mut self, key: ObjectKey) {
-        self.targets.insert(key);
-        self.wakeups.watched_changed.notify_one();
+        if !self.is_target(&key) {
+            self.targets.insert(key, ListState::Awaited);
+            self.wakeups.watched_changed.notify_one();
+        }
     }
 
     pub(crate) fn forget(&mut self, key: &ObjectKey) {
@@ -123,7 +180,7 @@ impl Subscriptions {
     }
 
     pub(crate) fn is_target(&self, key: &ObjectKey) -> bool {
-        self.targets.contains(key)
+        self.targets.contains_key(key)
     }
 
     pub(crate) fn is_reported(&self, key: &ObjectKey) -> bool {
@@ -136,6 +193,6 @@ impl Subscriptions {
 
     /// Targets first, then in the order of asking.
     pub(crate) fn watched(&self) -> impl Iterator<Item = &ObjectKey> {
-        self.targets.iter().chain(self.watched.iter().rev().map(|(key, ())| key))
+        self.targets.keys().chain(self.watched.iter().rev().map(|(key, _)| key))
     }
 }

@@ -1,9 +1,11 @@
 //! Helpers that several sources use.
 
 use std::{
-    net::IpAddr,
     sync::{Mutex, MutexGuard, PoisonError},
+    time::SystemTime,
 };
+
+use tracer_model::time::Time;
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -24,13 +26,6 @@ pub(crate) async fn detached<T: Send + 'static>(
     receiver.await.ok()
 }
 
-/// Parses those of the texts that are addresses, in order and without duplicates.
-pub(crate) fn addresses(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<IpAddr> {
-    let mut all = Vec::new();
-    for address in texts.into_iter().filter_map(|text| text.as_ref().parse::<IpAddr>().ok()) {
-        if !all.contains(&address) {
-            all.push(address);
-        }
-    }
-    all
+pub(crate) fn wall_clock() -> Time {
+    Time::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }

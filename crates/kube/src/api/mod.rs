@@ -2,20 +2,22 @@
 //!
 //! Only nodes are watched whole from the start. A pod or a service is found by a search when its
 //! address or name first comes up, and is then watched by name, so the cost follows what is traced
-//! and not the size of the cluster.
+//! and not the size of the cluster. Policies, and the indexes of all services and all EndpointSlices, each
+//! start when they are first needed.
 
 mod config;
 mod connection;
-mod convert;
 mod credential;
+mod kind;
+mod policies;
 mod reflector;
 mod request;
 mod scope;
 mod search;
+mod services;
 mod throttle;
 mod tls;
 mod watches;
-mod wire;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -26,7 +28,7 @@ pub use config::{ClientError, client};
 pub(super) use config::{connect as connect_with, load, root_cause};
 use futures_util::future::join_all;
 use request::{Api, RequestFailure};
-pub(super) use search::suggest;
+pub(super) use search::{pods_of, suggest};
 use throttle::RequestLimiter;
 pub(super) use throttle::RequestRate;
 use tokio::{
@@ -93,6 +95,8 @@ async fn serve(shared: &Arc<SharedState>, api: &Arc<Api>) {
         addresses,
         watches::nodes(shared, api, &nodes_listed),
         watches::subscribed(shared, api),
-        watches::service_index(shared, api),
+        services::index(shared, api),
+        services::slice_index(shared, api),
+        policies::run(shared, api),
     );
 }

@@ -9,12 +9,14 @@ use futures_util::TryStreamExt;
 use kube::runtime::watcher::Event;
 use tokio::time::{Instant, sleep};
 use tracer_model::cluster::ObjectName;
+use tracer_objects::wire::Object;
 
 use super::{
+    kind::WithMeta,
     request::{Api, RequestFailure},
     scope::ListScope,
-    wire::ApiObject,
 };
+use crate::subscriptions::ListState;
 
 /// For a scope that gets no watch, or whose list or watch is refused.
 const POLL_INTERVAL: Duration = Duration::from_secs(60);
@@ -27,6 +29,20 @@ pub(super) enum Delta<K> {
     /// The deltas so far add up to a state that the server had.
     Synced,
     ListRefused,
+    /// Changes go unseen from now until the next `Synced`.
+    Unwatched,
+}
+
+impl<K> Delta<K> {
+    /// `None` for a change to an object, which leaves the state as it is.
+    pub(super) fn state_after(&self, before: ListState) -> Option<ListState> {
+        match self {
+            Self::Applied(_) | Self::Deleted(_) => None,
+            Self::Synced => Some(ListState::Watched),
+            Self::ListRefused if !before.has_objects() => Some(ListState::Refused),
+            Self::ListRefused | Self::Unwatched => Some(before.min(ListState::Listed)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +56,7 @@ pub(super) enum Priority {
 /// Never returns. While the server is unreachable nothing is reported, so what is known stays known.
 ///
 /// `report` is a trait object so that this is compiled once for each kind, and not for each caller.
-pub(super) async fn reflect<K: ApiObject>(
+pub(super) async fn reflect<K: Object>(
     api: &Api,
     scope: ListScope,
     priority: Priority,
@@ -50,6 +66,7 @@ pub(super) async fn reflect<K: ApiObject>(
     loop {
         let began = Instant::now();
         let outcome = list_and_watch(api, &scope, priority, &mut known, report).await;
+        report(Delta::Unwatched);
         if began.elapsed() > MAX_BACKOFF {
             backoff = MIN_BACKOFF;
         }
@@ -63,7 +80,7 @@ pub(super) async fn reflect<K: ApiObject>(
 }
 
 /// `known` outlives a watcher, so that the next list shows which objects were deleted in between.
-async fn list_and_watch<K: ApiObject>(
+async fn list_and_watch<K: Object>(
     api: &Api,
     scope: &ListScope,
     priority: Priority,
@@ -77,8 +94,10 @@ async fn list_and_watch<K: ApiObject>(
         report(Delta::Applied(object));
     };
     let listed = api.list(scope, &mut each).await;
-    if matches!(listed, Err(RequestFailure::Refused)) {
-        report(Delta::ListRefused);
+    match listed {
+        Err(RequestFailure::Refused) => report(Delta::ListRefused),
+        Err(RequestFailure::NoSuchKind) => report(Delta::Synced),
+        _ => {}
     }
     let mut watcher = listed?;
     for name in missing {
@@ -93,11 +112,11 @@ async fn list_and_watch<K: ApiObject>(
     }
     loop {
         match watcher.try_next().await.map_err(|error| api.report(scope, error))? {
-            Some(Event::Apply(object)) => {
+            Some(Event::Apply(WithMeta { object, .. })) => {
                 known.insert(object.name());
                 report(Delta::Applied(object));
             }
-            Some(Event::Delete(object)) => {
+            Some(Event::Delete(WithMeta { object, .. })) => {
                 known.remove(&object.name());
                 report(Delta::Deleted(object.name()));
             }

@@ -9,12 +9,13 @@ use futures_util::TryStreamExt;
 use kube::runtime::watcher::{Error, Event};
 use tokio::sync::Semaphore;
 use tracer_model::bounded_map::BoundedMap;
+use tracer_objects::wire::Object;
 
 use super::{
     config::root_cause,
+    kind::{ApiKind, Topic},
     scope::{ListScope, WatcherStream},
     throttle::RequestLimiter,
-    wire::{ApiKind, ApiObject},
 };
 use crate::util::lock;
 
@@ -27,6 +28,8 @@ const REFUSAL_TTL: Duration = Duration::from_secs(55);
 pub(super) enum RequestFailure {
     /// 401, 403 or 404: asking again soon will not help.
     Refused,
+    /// The server has a policy kind's API group, and not that kind.
+    NoSuchKind,
     Transient,
 }
 
@@ -53,9 +56,24 @@ impl Api {
         Self { client, throttle, refused_at: Mutex::default(), spare_watches }
     }
 
+    pub(super) fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// Whether a list of the kind across the cluster has been refused, so that a search has not seen all.
+    pub(super) fn is_refused(&self, kind: ApiKind) -> bool {
+        lock(&self.refused_at).contains(&(kind, None))
+    }
+
+    /// Each as `group/version`. `None` if the server did not say.
+    pub(super) async fn group_versions(&self) -> Option<Vec<String>> {
+        let groups = self.client.list_api_groups().await.ok()?.groups;
+        Some(groups.into_iter().flat_map(|it| it.versions).map(|it| it.group_version).collect())
+    }
+
     /// Passes each object in `scope` to `each`, a page at a time. The watcher that it returns opens its watch only if
     /// it is polled.
-    pub(super) async fn list<K: ApiObject>(
+    pub(super) async fn list<K: Object>(
         &self,
         scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),
@@ -68,26 +86,26 @@ impl Api {
         loop {
             match watcher.try_next().await.map_err(|error| self.report(scope, error)) {
                 Ok(Some(Event::Init)) => {}
-                Ok(Some(Event::InitApply(object))) => each(object),
+                Ok(Some(Event::InitApply(object))) => each(object.object),
                 Ok(_) => return Ok(watcher),
-                Err(RequestFailure::Transient) => return Err(RequestFailure::Transient),
                 Err(RequestFailure::Refused) => {
                     lock(&self.refused_at).insert(key, Instant::now());
                     return Err(RequestFailure::Refused);
                 }
+                Err(other) => return Err(other),
             }
         }
     }
 
     /// Like `list`, but falls back to the context's namespace if a cluster-wide list is refused.
-    pub(super) async fn search<K: ApiObject>(
+    pub(super) async fn search<K: Object>(
         &self,
         scope: &ListScope,
         each: &mut (dyn FnMut(K) + Send),
     ) -> Result<(), RequestFailure> {
         match self.list(scope, each).await.map(drop) {
             Err(RequestFailure::Refused) if scope.namespace.is_none() => {
-                let narrower = scope.clone().within(Some(self.client.default_namespace()));
+                let narrower = scope.clone().within(Some(self.default_namespace()));
                 self.list(&narrower, each).await.map(drop)
             }
             outcome => outcome,
@@ -103,12 +121,23 @@ impl Api {
         };
         let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
         match code {
+            Some(404) if scope.kind.topic == Topic::Policies => return RequestFailure::NoSuchKind,
+            Some(403) if scope.kind.topic == Topic::Policies => {
+                let ApiKind { plural, group, .. } = scope.kind;
+                let resource = format!("{plural}.{group}");
+                let problem = format!(
+                    "forbids this user to {verb} {} (403), so network policies may go unchecked; grant list \
+                     and watch on it, as viptrace's own ClusterRole does",
+                    resource.trim_end_matches('.')
+                );
+                self.throttle.notice_on(Topic::Policies, &problem);
+            }
             Some(401) => self.throttle.notice(
                 "refuses the credentials (401), so names come from this node only; renew them, or \
                  give another --kubeconfig",
             ),
             Some(403) => self.throttle.notice(&format!(
-                "forbids this user to {verb} {} (403), so some names may be missing; grant list \
+                "forbids this user to {verb} {} (403), so some names may be missing, and the node is not held against those objects; grant list \
                  and watch on pods, services, nodes and endpointslices",
                 scope.kind.plural
             )),

@@ -3,14 +3,15 @@
 use futures_util::{StreamExt, stream::BoxStream};
 use kube::runtime::watcher::{self, Config, Event};
 use tracer_model::cluster::{LabelSelector, ObjectName};
+use tracer_objects::wire::{Object, SERVICE_NAME_LABEL};
 
-use super::wire::{ApiKind, ApiObject, ENDPOINT_SLICES};
+use super::kind::{ApiKind, ENDPOINT_SLICES, WithMeta};
 
 /// The server ends a watch after this long. The watcher takes one that is silent for longer to be broken.
 const WATCH_SECONDS: u32 = 240;
 const METADATA_PAGE_SIZE: u32 = 500;
 
-pub(super) type WatcherStream<K> = BoxStream<'static, watcher::Result<Event<K>>>;
+pub(super) type WatcherStream<K> = BoxStream<'static, watcher::Result<Event<WithMeta<K>>>>;
 
 #[derive(Clone, Debug)]
 pub(super) struct ListScope {
@@ -32,7 +33,7 @@ impl ListScope {
     /// The objects of this name in any namespace. For EndpointSlices, it is the name of their service.
     pub(super) fn by_name(kind: ApiKind, name: &str) -> Self {
         if kind == ENDPOINT_SLICES {
-            Self { labels: Some(format!("kubernetes.io/service-name={name}")), ..Self::all(kind) }
+            Self { labels: Some(format!("{SERVICE_NAME_LABEL}={name}")), ..Self::all(kind) }
         } else {
             Self::by_field(kind, "metadata.name", name)
         }
@@ -51,12 +52,12 @@ impl ListScope {
         Self { labels: Some(selector.to_string()), ..self }
     }
 
-    pub(super) fn watcher<K: ApiObject>(&self, client: kube::Client) -> WatcherStream<K> {
+    pub(super) fn watcher<K: Object>(&self, client: kube::Client) -> WatcherStream<K> {
         let api = match &self.namespace {
             Some(namespace) => kube::Api::namespaced_with(client, namespace, &self.kind),
             None => kube::Api::all_with(client, &self.kind),
         };
-        let page_size = if K::metadata_api() { METADATA_PAGE_SIZE } else { self.kind.page_size };
+        let page_size = if K::IS_METADATA { METADATA_PAGE_SIZE } else { self.kind.page_size };
         let (field_selector, label_selector) = (self.fields.clone(), self.labels.clone());
         let config = Config { field_selector, label_selector, ..Config::default() };
         watcher::watcher(api, config.page_size(page_size).timeout(WATCH_SECONDS)).boxed()

@@ -2,14 +2,16 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use tracer_model::cluster::{ClusterFact, Group, Members, Nearest, Origin, Target};
+use tracer_model::cluster::{
+    ClusterFact, Group, LabelSelector, Members, Nearest, Origin, Pod, Target,
+};
+use tracer_objects::wire::{ApiPod, ApiService, EndpointSlice, MetadataOnly, Object};
 
 use super::{
-    convert,
+    kind::{ENDPOINT_SLICES, PODS, SERVICES},
     reflector::{MAX_BACKOFF, MIN_BACKOFF},
     request::{Api, RequestFailure},
     scope::ListScope,
-    wire::{ApiObject, ApiService, ENDPOINT_SLICES, EndpointSlice, MetadataOnly, PODS, SERVICES},
 };
 use crate::{shared::SharedState, subscriptions::ObjectKey};
 
@@ -23,12 +25,22 @@ pub(super) async fn addresses(shared: &SharedState, api: &Api) {
             continue;
         };
         let mut backoff = MIN_BACKOFF;
-        while find_pod_by_address(shared, api, address).await == Err(RequestFailure::Transient) {
-            tokio::time::sleep(backoff).await;
+        let outcome = loop {
+            match find_pod_by_address(shared, api, address).await {
+                Err(RequestFailure::Transient) => tokio::time::sleep(backoff).await,
+                outcome => break outcome,
+            }
             backoff = (2 * backoff).min(MAX_BACKOFF);
-        }
+        };
         if !is_known(shared, address) {
-            wakeups.service_index_wanted.notify_one();
+            let mut state = shared.state();
+            state.subscriptions.want_service_index();
+            if outcome.is_ok()
+                && !api.is_refused(PODS)
+                && state.directory.node_at(address).is_none()
+            {
+                state.apply(ClusterFact::NoPodAt(address));
+            }
         }
     }
 }
@@ -66,8 +78,8 @@ async fn find_pod_by_address(
         if is_known(shared, address) {
             break;
         }
-        api.search(&scope, &mut |pod| {
-            let pod = convert::pod(pod);
+        api.search(&scope, &mut |pod: ApiPod| {
+            let pod = Pod::from(pod);
             if !pod.host_network && pod.addresses.contains(&address) {
                 offer(shared, ObjectKey::Pod(pod.name.clone()), ClusterFact::Pod(pod));
             }
@@ -99,13 +111,14 @@ pub(super) async fn target(
         outcome =
             api.search(&scope(ENDPOINT_SLICES), &mut |it: EndpointSlice| slices.push(it)).await;
     }
+    let has_slices = outcome.is_ok();
     if matches!(target, Target::Pod(_) | Target::Either(_)) {
         outcome =
-            outcome.and(api.search(&scope(PODS), &mut |it| pods.push(convert::pod(it))).await);
+            outcome.and(api.search(&scope(PODS), &mut |it: ApiPod| pods.push(Pod::from(it))).await);
     }
     for service in services {
         let own = slices.iter().filter(|it| it.name().namespace == service.name().namespace);
-        let fact = ClusterFact::Service(convert::service(&service, own));
+        let fact = ClusterFact::Service(service.with_slices(has_slices.then(|| own.collect())));
         offer(shared, ObjectKey::Service(service.name()), fact);
     }
     for pod in pods {
@@ -123,8 +136,8 @@ async fn group(shared: &SharedState, api: &Api, group: &Group) -> Result<(), Req
         if let Members::Labelled(selector) = &group.members {
             scope = scope.labelled(selector);
         }
-        api.search(&scope, &mut |pod| {
-            members.extend(Some(convert::pod(pod)).filter(|pod| group.has(pod)))
+        api.search(&scope, &mut |pod: ApiPod| {
+            members.extend(Some(Pod::from(pod)).filter(|pod| group.has(pod)))
         })
         .await?;
         if !members.is_empty() || group.namespace.is_some() {
@@ -137,13 +150,25 @@ async fn group(shared: &SharedState, api: &Api, group: &Group) -> Result<(), Req
     Ok(())
 }
 
+/// Passes a namespace's pods to `each`, or those with some labels. A failure has been reported.
+pub(crate) async fn pods_of(
+    api: &Api,
+    namespace: &str,
+    labels: Option<&LabelSelector>,
+    each: &mut (dyn FnMut(Pod) + Send),
+) {
+    let scope = ListScope::all(PODS).within(Some(namespace));
+    let scope = labels.into_iter().fold(scope, ListScope::labelled);
+    let _ = api.search(&scope, &mut |pod: ApiPod| each(pod.into())).await;
+}
+
 /// Applies a fact, unless a watch may already have a newer one.
 fn offer(shared: &SharedState, key: ObjectKey, fact: ClusterFact) {
     let mut state = shared.state();
     let origin = match &key {
         ObjectKey::Pod(name) => state.directory.pod(name).map(|pod| pod.origin),
         ObjectKey::Service(name) => state.directory.service(name).map(|service| service.origin),
-        ObjectKey::Group(_) => None,
+        ObjectKey::Group(_) | ObjectKey::PodsOn(_) => None,
     };
     if origin != Some(Origin::Api) || !state.subscriptions.is_watched(&key) {
         state.apply(fact);

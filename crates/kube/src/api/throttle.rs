@@ -2,7 +2,7 @@
 //!
 //! kube's watcher makes its requests out of its caller's sight, so the limits are a layer under its client.
 
-use std::{pin::pin, sync::Mutex, time::Duration};
+use std::{collections::HashSet, pin::pin, sync::Mutex, time::Duration};
 
 use http::{Request, Response, Uri};
 use kube::client::Body;
@@ -13,6 +13,7 @@ use tokio::{
 use tower::BoxError;
 use tracer_model::bounded_map::BoundedMap;
 
+use super::kind::Topic;
 use crate::{state::Update, util::lock};
 
 /// Fifty requests a second, as a kubelet allows itself, after a burst of fifty.
@@ -46,8 +47,9 @@ impl RequestRate {
 pub(super) struct RequestLimiter {
     client: kube::Client,
     server: String,
-    /// Taken by the first notice, so that a server in trouble costs the user one line.
-    notices: Mutex<Option<UnboundedSender<Update>>>,
+    notices: UnboundedSender<Update>,
+    /// So that a server in trouble costs the user one line for each.
+    told: Mutex<HashSet<Topic>>,
     rate: Mutex<RequestRate>,
     lists: Semaphore,
     watch_rates: Mutex<BoundedMap<String, RequestRate, 128>>,
@@ -55,8 +57,8 @@ pub(super) struct RequestLimiter {
 
 impl RequestLimiter {
     pub(super) fn new(client: kube::Client, server: String, to: UnboundedSender<Update>) -> Self {
-        let (notices, lists) = (Mutex::new(Some(to)), Semaphore::new(CONCURRENT_LISTS));
-        Self { client, server, notices, lists, rate: RATE.into(), watch_rates: Mutex::default() }
+        let (lists, (told, watch_rates)) = (Semaphore::new(CONCURRENT_LISTS), Default::default());
+        Self { client, server, notices: to, told, lists, rate: RATE.into(), watch_rates }
     }
 
     pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Body>, BoxError> {
@@ -86,10 +88,14 @@ impl RequestLimiter {
     }
 
     pub(super) fn notice(&self, problem: &str) {
-        if let Some(notices) = lock(&self.notices).take() {
+        self.notice_on(Topic::Names, problem);
+    }
+
+    pub(super) fn notice_on(&self, topic: Topic, problem: &str) {
+        if lock(&self.told).insert(topic) {
             let line = format!("the API server at {} {problem}", self.server);
             // The receiver is dropped only when the sources stop.
-            let _ = notices.send(Update::Notice(line));
+            let _ = self.notices.send(Update::Notice(line));
         }
     }
 }

@@ -16,7 +16,7 @@ use std::{
 use serde::Deserialize;
 use tracer_model::cluster::{ObjectName, Origin, Pod};
 
-use crate::util::addresses;
+use tracer_objects::wire::addresses;
 
 /// A file holds the pod's annotations, which Kubernetes limits to 256 KiB.
 const MAX_FILE: u64 = 2 << 20;

@@ -9,7 +9,7 @@ use prost::Message;
 use tracer_model::cluster::{ObjectName, Origin, Pod};
 
 use super::grpc::{Channel, Error};
-use crate::util::addresses;
+use tracer_objects::wire::addresses;
 
 const LIST: &str = "/runtime.v1.RuntimeService/ListPodSandbox";
 const STATUS: &str = "/runtime.v1.RuntimeService/PodSandboxStatus";

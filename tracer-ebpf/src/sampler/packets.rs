@@ -126,7 +126,7 @@ fn transport<const AT: usize>(
             tcp(tables, (from, to), &segment, point)
         }
         UDP if from.1 == DNS_PORT || to.1 == DNS_PORT => {
-            dns(tables, (from, to), words.word(AT + 8)?, point)
+            dns(tables, (from, to), words.word(AT + 8)?, point, || has_short_name::<AT>(words))
         }
         UDP | SCTP if point.is_entering => {
             let (sender, tag) = sender(tables, (from, to), point);
@@ -244,6 +244,7 @@ fn dns(
     (from, to): (AddressPort, AddressPort),
     header: u32,
     point: SamplingPoint,
+    has_short_name: impl FnOnce() -> Option<bool>,
 ) -> Option<Trigger> {
     const NXDOMAIN: u32 = 3;
     let request_id = |client: AddressPort| header << 16 | u32::from(client.1);
@@ -258,10 +259,27 @@ fn dns(
             take_sampled_connect(tables, from.0, to),
         ));
     }
-    if !matches!(header >> 24 & 0xf, 0 | NXDOMAIN) || is_truncated {
+    let has_failed = match header >> 24 & 0xf {
+        0 => false,
+        NXDOMAIN => has_short_name() == Some(true),
+        _ => true,
+    };
+    if has_failed || is_truncated {
         tables.known_destination(from)?.mark_suspect(now());
     }
     on_reply(tables, from, request_id(to))
+}
+
+/// Whether the question's name has one or two labels. No search path makes such a name, so a resolver tries it last, and an
+/// NXDOMAIN for it ends a lookup that has failed.
+#[inline(always)]
+fn has_short_name<const AT: usize>(words: &impl HeaderWords) -> Option<bool> {
+    const QUESTION: usize = 8 + 12;
+    // A label has at most 63 bytes, and the mask shows the verifier that.
+    let length_at = |offset: usize| Some(words.word(AT + QUESTION + offset)? as usize & 63);
+    let second = 1 + length_at(0)?;
+    let length = length_at(second)?;
+    Some(length == 0 || length_at(second + 1 + length)? == 0)
 }
 
 /// Roughly, since 2^20 ns stand for a millisecond.

@@ -32,11 +32,12 @@ use crate::{
     neighbours::{DecodedNeighbour, NeighbourCollector},
     netfilter::{self, Netfilter, RuleExplainer},
     ovs::{self, OvsCollector},
-    probe::{self, KernelSupport, Probe},
+    probe::{self, KernelSupport, Probe, ProbeOptions},
     snapshot::SnapshotCollector,
     sockets::{self, SocketCollector},
     stacked,
-    throttle::ReadPriority,
+    stale_services::ProxyAudit,
+    throttle::{ReadPriority, Throttle},
 };
 
 /// The probes that a trace starts with.
@@ -93,6 +94,8 @@ impl Subsystems {
 pub(crate) struct Collectors {
     all: Subsystems,
     neighbours: NeighbourCollector,
+    proxy: ProxyAudit,
+    proxy_comparisons: Throttle<2000, 200>,
     pub snapshots: SnapshotCollector,
     pub sink: RecordSink,
     /// Hashes of the tuples and conntrack entries that `new_flow` has been called for.
@@ -114,10 +117,12 @@ impl Collectors {
         rules: RuleExplainer,
         cluster: Cluster,
         support: KernelSupport,
-        snaplen: u16,
+        options: ProbeOptions,
         notify: Notify,
     ) -> Self {
         Self {
+            proxy: ProxyAudit::new(cluster.clone(), options.is_watch),
+            proxy_comparisons: Throttle::default(),
             snapshots: SnapshotCollector::new(&support),
             all: Subsystems {
                 links: Links::default(),
@@ -136,7 +141,7 @@ impl Collectors {
             known_flows: BoundedMap::default(),
             refreshed: Time::default(),
             refreshed_for_drop: Time::default(),
-            snaplen: snaplen.into(),
+            snaplen: options.snaplen.into(),
             secret: RandomState::new(),
             counts: [0; EventSource::COUNT],
             table_full: 0,
@@ -281,9 +286,26 @@ impl Collectors {
 
     pub(crate) fn tick(&mut self, time: Time) {
         self.all.each().for_each(|it| it.tick(time, &mut self.sink));
+        self.compare_proxy(time);
         self.begin_snapshot(time, false);
         self.snapshots.collect(time, Duration::ZERO, &mut self.sink);
         self.sink.records.push(Record::Tick(time));
+    }
+
+    /// A proxy that has hung causes no event, so this goes by the clock.
+    fn compare_proxy(&mut self, time: Time) {
+        let Some(start) = self.proxy_comparisons.begin().filter(|_| self.proxy.has_api()) else {
+            return;
+        };
+        self.proxy.follow_node(&self.sink.facts);
+        self.refresh(time, ReadPriority::Routine);
+        let offset = self.sink.clock_offsets.latest();
+        if let Some(stale) =
+            self.proxy.compare(self.all.netfilter.ruleset(), &self.sink.facts, offset.to_wall(time))
+        {
+            self.sink.fact(time, Fact::StaleServices(stale));
+        }
+        self.proxy_comparisons.end(start);
     }
 
     fn begin_snapshot(&mut self, time: Time, is_end: bool) {

@@ -4,15 +4,20 @@
 use std::time::Duration;
 
 use rustc_hash::FxHashSet;
+use tracer_intent::dns::ServiceQuery;
 use tracer_kube::Cluster;
 use tracer_model::{
     bounded_map::BoundedMap,
     net::Endpoint,
-    record::{Call, Fact, Observation},
+    packet::{Dns, Rcode},
+    record::{Call, Fact, Observation, Point},
     time::Time,
 };
 
-use crate::collector::{Collector, RecordSink};
+use crate::{
+    collector::{Collector, RecordSink},
+    throttle::TimeBudget,
+};
 
 /// An address is looked up once in this time, however many flows use it. A Service's facts can be
 /// large.
@@ -25,6 +30,7 @@ pub(crate) struct NameCollector {
     since: Time,
     /// The addresses that the API server has been queried about after a drop.
     fetched: BoundedMap<Endpoint, (), 256>,
+    name_searches: TimeBudget,
 }
 
 impl NameCollector {
@@ -34,6 +40,7 @@ impl NameCollector {
             named: FxHashSet::default(),
             since: Time::default(),
             fetched: BoundedMap::default(),
+            name_searches: TimeBudget::default(),
         }
     }
 
@@ -55,6 +62,9 @@ impl NameCollector {
         for endpoint in endpoints.filter(|endpoint| self.named.insert(*endpoint)) {
             let facts = self.cluster.facts_about(endpoint.socket(), endpoint.proto.0);
             sink.extend(time, facts.into_iter().map(Fact::Cluster));
+            if endpoint.port == Dns::PORT && sink.facts.name(endpoint).is_none() {
+                self.cluster.follow_cluster_dns();
+            }
         }
     }
 }
@@ -62,6 +72,24 @@ impl NameCollector {
 impl Collector for NameCollector {
     fn new_flow(&mut self, observation: &mut Observation, sink: &mut RecordSink) {
         self.name(observation.context.time, observation.endpoints(), sink);
+    }
+
+    /// A name that is not found may be a slip for that of a service, which no packet is then sent to.
+    fn packet(
+        &mut self,
+        Observation { context, headers, bytes, .. }: &mut Observation,
+        _: &mut RecordSink,
+    ) {
+        if headers.tuple.sport == Dns::PORT
+            && matches!(context.point, Point::Ingress | Point::Egress)
+            && let Some(answer) = headers.dns(bytes).filter(|it| it.rcode == Some(Rcode::NXDOMAIN))
+            && let Some(query) =
+                ServiceQuery::of(&answer.name, None).filter(|_| answer.kind.is_address())
+            && let Some(start) = self.name_searches.begin()
+        {
+            self.cluster.follow_service_like(query);
+            self.name_searches.end(start);
+        }
     }
 
     /// In watch mode the API server is queried only about addresses whose traffic fails. The

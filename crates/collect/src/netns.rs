@@ -108,3 +108,20 @@ pub(crate) fn pid_of(process: &Path) -> Option<u32> {
 pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
+
+/// A file of a pod's, up to 1 MiB. The pod decides what is at the path. So a symbolic link may not lead out of its root, and a
+/// FIFO is not waited for.
+pub(crate) fn read_in_root(root: &Path, path: &str) -> std::io::Result<Vec<u8>> {
+    use std::io::{Error, Read};
+
+    use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
+    let file =
+        File::from(openat2(File::open(root)?, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
+    if !file.metadata()?.is_file() {
+        return Err(Error::other("it is not a regular file"));
+    }
+    let mut bytes = Vec::new();
+    file.take(1 << 20).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}

@@ -1,11 +1,10 @@
 //! Reads a node once, for `why` and `check`: its facts, the cluster's names and a whole snapshot. It attaches no probe.
 
-use std::{path::PathBuf, sync::Arc, thread};
+use std::{sync::Arc, thread};
 
 use anyhow::{Context, Result};
-use tracer_kube::{Cluster, ClusterOptions, Update};
 use tracer_model::{
-    cluster::{Directory, Service, Target, Unresolved},
+    cluster::Unresolved,
     facts::Facts,
     record::{End, Fact, OvsState, Record, Start},
     snapshot::{Part, Snapshot, WhyUnread},
@@ -15,25 +14,16 @@ use tracer_netfilter::Ruleset;
 use crate::{
     bpf_programs::{ProgramSurvey, survey_programs},
     clock::TraceClock,
+    cluster_reading::{ClusterReading, ReadRequest},
     collector::Notify,
     links::RtnetlinkMonitor,
-    live::sentence,
+    nameservers,
     netfilter::{LiveRuleset, RulesetError, services::services},
     ovs::{OvsSurvey, survey_ovs},
     probe, snapshot,
     stacked::StackedScanner,
     sysctls,
 };
-
-#[derive(Default)]
-pub struct ReadRequest {
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-    /// What the API server is asked about.
-    pub targets: Vec<Target>,
-    /// The names among those have to exist, so a slow server is waited for.
-    pub needs_targets: bool,
-}
 
 pub struct NodeReading {
     pub start: Start,
@@ -69,7 +59,7 @@ impl NodeReading {
             let reader = scope.spawn(|| {
                 let ruleset = LiveRuleset::read().map(Ruleset::from);
                 let from_rules = services(ruleset.iter().flat_map(Ruleset::services).collect());
-                let names = read_names(request, &node, from_rules, notify);
+                let names = ClusterReading::start(request, from_rules, notify);
                 (ruleset, names)
             });
             (
@@ -77,8 +67,14 @@ impl NodeReading {
                 reader.join().unwrap_or_else(|it| std::panic::resume_unwind(it)),
             )
         });
-        let (mut snapshot, (directory, unresolved)) =
-            (snapshot.context("cannot take a snapshot")?, names?);
+        let (mut snapshot, cluster) = (snapshot.context("cannot take a snapshot")?, names?);
+        let stale =
+            cluster.stale_services(ruleset.as_ref().ok(), &mut known, request.is_whole_node);
+        let directory = cluster.directory();
+        facts.extend(stale.map(Fact::StaleServices));
+        if request.is_whole_node {
+            facts.extend(nameservers::of_pods(&snapshot));
+        }
         facts.push(Fact::ClusterCidrs(ruleset.iter().flat_map(Ruleset::cluster_cidrs).collect()));
         facts.extend(directory.facts().map(Fact::Cluster));
         let (rules, rules_error) = match ruleset {
@@ -99,7 +95,7 @@ impl NodeReading {
             facts,
             snapshot: Arc::new(snapshot),
             preferred_namespace: directory.preferred_namespace().map(str::to_owned),
-            unresolved,
+            unresolved: cluster.unresolved.clone(),
             rules_error,
             programs,
             ovs,
@@ -133,35 +129,8 @@ fn node_facts() -> Result<(Vec<Fact>, Facts)> {
     Ok((facts, known))
 }
 
-fn read_names(
-    request: &ReadRequest,
-    node: &str,
-    from_rules: impl Iterator<Item = Service>,
-    notify: Notify,
-) -> Result<(Directory, Option<Unresolved>)> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
-        .context("cannot start a runtime")?;
-    let options = ClusterOptions {
-        kubeconfig: request.kubeconfig.clone(),
-        context: request.context.clone(),
-        targets: request.targets.clone(),
-        node_name: Some(node.to_owned()),
-        ..ClusterOptions::default()
-    };
-    let names = runtime.block_on(async {
-        let cluster = Cluster::start(options, move |update| {
-            if let Update::Notice(line) = update {
-                notify(sentence(line));
-            }
-        });
-        cluster.offer_services(from_rules);
-        let unresolved = if request.needs_targets { cluster.resolve().await.err() } else { None };
-        cluster.settle(&request.targets).await;
-        (cluster.directory(), unresolved)
-    });
-    // A request that is still under way is not waited for.
-    runtime.shutdown_background();
-    Ok(names)
+/// Whether any interface leads to a pod or a container, so that this machine may be a node.
+pub fn has_pods() -> bool {
+    RtnetlinkMonitor::open()
+        .is_ok_and(|mut it| it.survey().is_ok() && !it.facts.pod_links().is_empty())
 }

@@ -227,6 +227,7 @@ impl CiliumScope {
     // external IP, a NodePort and a load balancer.
     const EXPOSED: u16 = 1 | 1 << 1 | 1 << 5;
     const EXTERNAL_LOCAL: u16 = 1 << 2;
+    const LOCAL_REDIRECT: u16 = 1 << 8;
     const TO_PROXY: u16 = 1 << 10;
     const INTERNAL_LOCAL: u16 = 1 << 12;
 
@@ -235,7 +236,7 @@ impl CiliumScope {
     fn read(head: &[u8], in_slot: impl Fn(u16) -> Option<Endpoint>) -> Option<Self> {
         let (count, flags) =
             (u16::from_ne_bytes(field(head, 4)?), u16::from_le_bytes(field(head, 8)?));
-        if flags & Self::TO_PROXY != 0 || u32::from(count) > MAX_BACKENDS {
+        if flags & (Self::TO_PROXY | Self::LOCAL_REDIRECT) != 0 || u32::from(count) > MAX_BACKENDS {
             return None;
         }
         Some(Self { flags, backends: (1..=count).map(in_slot).collect::<Option<_>>()? })

@@ -31,6 +31,12 @@ pub(crate) struct PinnedServiceMap {
     folder: PathBuf,
 }
 
+impl PinnedServiceMap {
+    pub(crate) fn product(&self) -> Product {
+        self.layout.product
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct ServiceMapReader {
     /// Whether each pair of service and backend maps, by their ids, has the layout that their names
@@ -86,7 +92,7 @@ impl ServiceMapReader {
 
     /// `None` if there is no map for the address's family, or its entry is
     /// [`ServiceLookup::Opaque`].
-    pub(super) fn look_up(
+    pub(crate) fn look_up(
         &mut self,
         maps: &[PinnedServiceMap],
         address: Endpoint,

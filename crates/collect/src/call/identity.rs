@@ -2,24 +2,21 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
+    io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
-use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use crate::{
     cgroup,
-    netns::{pid_of, processes},
+    netns::{pid_of, processes, read_in_root},
 };
 
 /// The process that only holds a pod's namespaces, and the sidecars whose own calls a mesh's rules exempt, by `comm`.
 const NOT_THE_APPLICATION: [&str; 5] =
     ["pause", "envoy", "pilot-agent", "linkerd2-proxy", "kuma-dp"];
-/// A longer `resolv.conf` or hosts file is read this far.
-const MAX_FILE: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct PodProcess {
@@ -69,17 +66,8 @@ impl Identity {
         self.root.is_some()
     }
 
-    /// The pod decides what is at the path. So a symbolic link may not lead out of its root, and a FIFO is not waited for.
     pub(super) fn read_file(&self, path: &str) -> io::Result<Vec<u8>> {
-        let root = File::open(self.root.as_ref().ok_or(io::ErrorKind::NotFound)?)?;
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC | OFlags::NOCTTY;
-        let file = File::from(openat2(&root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let mut bytes = Vec::new();
-        file.take(MAX_FILE).read_to_end(&mut bytes)?;
-        Ok(bytes)
+        read_in_root(self.root.as_ref().ok_or(io::ErrorKind::NotFound)?, path)
     }
 }
 

@@ -141,8 +141,7 @@ pub fn trace(
     };
     supervisor.start_timer(request.duration);
 
-    let mut collectors =
-        Collectors::new(rules, cluster, support, request.probes.snaplen, notify.clone());
+    let mut collectors = Collectors::new(rules, cluster, support, request.probes, notify.clone());
     if request.is_captured {
         collectors.snapshots.expect_packets_of(&request.filter);
     }

@@ -4,10 +4,11 @@
 //! Only calls have probes, in `call`. The rest is read on demand, by a thread that enters the
 //! namespace with `setns`, so a healthy pod costs next to nothing. `scheduler` decides when a
 //! namespace is inspected, and `namespace` finds and opens it. `table` reads its sockets,
-//! `process` their owners, and `pod_netns` its routes and netfilter rules. `refusals` looks through all
+//! `process` their owners, `cpu` whether those are throttled, and `pod_netns` its routes and netfilter rules. `refusals` looks through all
 //! namespaces for what can fail a call unseen.
 
 mod call;
+mod cpu;
 mod namespace;
 mod pod_netns;
 mod process;
@@ -19,6 +20,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
+use cpu::ThrottlingSampler;
 pub(crate) use namespace::{NetnsResolver, OpenNetns, is_gone};
 use process::SocketOwners;
 pub(crate) use refusals::RefusalScanner;
@@ -52,6 +54,7 @@ pub(crate) struct SocketCollector {
     scheduler: InspectionScheduler,
     namespaces: NetnsResolver,
     owners: SocketOwners,
+    throttling: ThrottlingSampler,
     programs: ProgramNames,
     has_sock_diag: bool,
     drop_rules: BoundedMap<(IfIndex, Tuple), (Time, Option<Explanation>), MAX_DROP_RULES>,
@@ -68,6 +71,7 @@ impl SocketCollector {
             scheduler: InspectionScheduler::default(),
             namespaces: NetnsResolver::default(),
             owners: SocketOwners::default(),
+            throttling: ThrottlingSampler::default(),
             programs: ProgramNames::default(),
             has_sock_diag: support.has_sock_diag,
             drop_rules: BoundedMap::default(),
@@ -81,7 +85,7 @@ impl SocketCollector {
         while let Some(start) = self.budget.begin()
             && let Some(inspection) = self.scheduler.next_due(time)
         {
-            match self.inspect(&inspection, &sink.facts) {
+            match self.inspect(&inspection, time, &sink.facts) {
                 Ok(facts) => sink.extend(time, facts),
                 Err(error) => self.report_failure(inspection.namespace, &error, &sink.facts),
             }
@@ -89,7 +93,7 @@ impl SocketCollector {
         }
     }
 
-    fn inspect(&mut self, inspection: &Inspection, facts: &Facts) -> Result<Vec<Fact>> {
+    fn inspect(&mut self, inspection: &Inspection, time: Time, facts: &Facts) -> Result<Vec<Fact>> {
         let netns = self.namespaces.open(inspection.namespace, facts)?;
         let has_diag = self.has_sock_diag || table::are_modules_loaded();
         let (mut table, pod_netns) = netns.run(|| {
@@ -103,6 +107,7 @@ impl SocketCollector {
             Ok((table, pod_netns))
         })?;
         self.owners.name(&mut table, &netns, &self.cluster);
+        self.throttling.begin(&table.sockets, time);
         let sockets = Fact::Sockets(table.sockets);
         Ok([sockets].into_iter().chain(pod_netns.map(Fact::PodNetns)).collect())
     }
@@ -182,6 +187,7 @@ impl Collector for SocketCollector {
     }
 
     fn tick(&mut self, time: Time, sink: &mut RecordSink) {
+        sink.extend(time, self.throttling.tick(time).into_iter().map(Fact::CpuThrottling));
         self.scheduler.tick(time, &sink.facts);
         self.run_due_inspections(time, sink);
     }

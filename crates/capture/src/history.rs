@@ -160,6 +160,7 @@ fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
             shift(time);
             match fact {
                 Fact::TunnelDrop(drop) => shift(&mut drop.time),
+                Fact::CpuThrottling(throttling) => shift(&mut throttling.until),
                 Fact::WireGuard(route) => {
                     route.peer.iter_mut().flat_map(|peer| &mut peer.last_handshake).for_each(shift)
                 }

@@ -2,10 +2,12 @@
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tracer_intent::dns::{ServiceQuery, cluster_dns_names};
 use tracer_model::{
     cluster::ClusterFact,
     net::{Endpoint, IfIndex, Tuple},
+    packet::{Dns, Rcode},
     record::{Call, CallState, Fact, Observation, Record, SkbId, Tracking},
     snapshot::Snapshot,
     time::Time,
@@ -39,6 +41,10 @@ pub(crate) struct Relevance<'a> {
     endpoints: FxHashSet<Endpoint>,
     addresses: FxHashSet<IpAddr>,
     links: FxHashSet<IfIndex>,
+    /// The addresses that pods of each namespace have had.
+    namespaces: FxHashMap<String, FxHashSet<IpAddr>>,
+    /// The names that the wanted lookups did not find, by the services that they ask for.
+    missed_names: FxHashSet<ServiceQuery>,
     /// Whether each record so far is wanted.
     pub chosen: Vec<bool>,
     /// The calls that wait for their first packet, each with its index among the records.
@@ -47,8 +53,20 @@ pub(crate) struct Relevance<'a> {
 
 impl<'a> Relevance<'a> {
     pub(crate) fn new(wanted: &'a ExcerptFilter) -> Self {
-        let (tuples, skbs, endpoints, addresses, links, chosen, begun) = Default::default();
-        Self { wanted, tuples, skbs, endpoints, addresses, links, chosen, begun }
+        let (tuples, skbs, endpoints, addresses, links, namespaces, missed_names, chosen, begun) =
+            Default::default();
+        Self {
+            wanted,
+            tuples,
+            skbs,
+            endpoints,
+            addresses,
+            links,
+            namespaces,
+            missed_names,
+            chosen,
+            begun,
+        }
     }
 
     /// Notes whether the next record is wanted. Give it all of them before calling [`Self::needs`].
@@ -84,6 +102,13 @@ impl<'a> Relevance<'a> {
                 is_in_time && self.chooses_call(call),
                 self.begun.iter().rposition(|(_, it)| it.socket == call.socket),
             ),
+            Record::Fact(_, Fact::Cluster(ClusterFact::Pod(pod))) => {
+                self.namespaces
+                    .entry(pod.name.namespace.clone())
+                    .or_default()
+                    .extend(&pod.addresses);
+                (false, None)
+            }
             _ => (false, None),
         };
         if let Some((index, call)) = claimed.map(|it| self.begun.remove(it)) {
@@ -124,13 +149,28 @@ impl<'a> Relevance<'a> {
             }
             Fact::PodNetns(pod_netns) => self.links.contains(&pod_netns.pod),
             Fact::VirtualService(service) => self.endpoints.contains(&service.address),
-            Fact::PodsRoutableFrom(peer) => has_address(peer),
-            Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.iter().any(has_address),
+            Fact::PodsRoutableFrom(address) | Fact::Cluster(ClusterFact::NoPodAt(address)) => {
+                has_address(address)
+            }
+            Fact::CpuThrottling(it) => {
+                it.namespace.pod().is_some_and(|pod| self.links.contains(&pod))
+            }
+            Fact::Cluster(ClusterFact::NamespacePolicies(it)) => {
+                self.namespaces.get(&it.namespace).is_some_and(|all| all.iter().any(has_address))
+            }
+            Fact::Cluster(ClusterFact::Pod(pod)) => {
+                pod.addresses.iter().any(has_address) || tracer_intent::is_agent(pod)
+            }
             Fact::Cluster(ClusterFact::Service(service)) => {
                 let has_port = |port| self.endpoints.iter().any(|end| end.port == port);
                 service.addresses.iter().any(has_address)
                     || service.endpoints.iter().any(|it| has_address(&it.address))
                     || service.ports.iter().filter_map(|it| it.node_port).any(has_port)
+                    || (has_port(Dns::PORT) && cluster_dns_names().contains(&service.name))
+                    || self
+                        .missed_names
+                        .iter()
+                        .any(|it| it.nearest([service].into_iter()).is_some())
             }
             _ => true,
         }
@@ -162,6 +202,8 @@ impl<'a> Relevance<'a> {
             self.skbs.remove(&context.skb);
             return false;
         }
+        let missed = headers.dns(&observation.bytes).filter(|it| it.rcode == Some(Rcode::NXDOMAIN));
+        self.missed_names.extend(missed.and_then(|it| ServiceQuery::of(&it.name, None)));
         self.skbs.insert(context.skb);
         self.links.extend([context.link, context.in_link].into_iter().flatten());
         true

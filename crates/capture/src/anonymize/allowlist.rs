@@ -23,6 +23,14 @@ macro_rules! allowlist {
 pub(super) static LABELS: Allowlist =
     allowlist!("svc pod cluster local localhost arpa in-addr ip6 _tcp _udp _sctp lo all");
 
+/// Kubernetes' own kinds of workload, conditions of pods, and reasons for those and for containers' states.
+pub(super) static STATUS_WORDS: Allowlist = allowlist!(
+    "Deployment StatefulSet DaemonSet ReplicaSet ReplicationController Job CronJob Node PodScheduled Initialized \
+     ContainersReady Ready Unschedulable ContainersNotInitialized ContainersNotReady ReadinessGatesNotReady PodCompleted \
+     PodFailed NodeNotReady CrashLoopBackOff ImagePullBackOff ErrImagePull ContainerCreating PodInitializing \
+     CreateContainerConfigError CreateContainerError RunContainerError StartError Completed Error OOMKilled Unknown"
+);
+
 /// What the names of interfaces are made of, between their digits and punctuation.
 pub(super) static INTERFACES: Allowlist = allowlist!(
     "lo eth en eno ens enp em s p f np d bond team vlan br bridge cbr cni docker virbr dummy tun \

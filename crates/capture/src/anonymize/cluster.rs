@@ -1,11 +1,12 @@
 //! Facts about pods, services and nodes.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use tracer_model::cluster::{
     ClusterFact, EndpointPort, Node, ObjectName, Pod, PortRef, Service, ServiceEndpoint,
     ServicePort,
 };
+use tracer_model::record::{ServiceDifference, StaleService, StaleServices};
 
 use super::Anonymizer;
 
@@ -17,15 +18,23 @@ impl Anonymizer {
             PodGone(name, origin) => PodGone(self.object_name(name), origin),
             ClusterFact::Service(service) => ClusterFact::Service(self.service(service)),
             ServiceGone(name, origin) => ServiceGone(self.object_name(name), origin),
-            ClusterFact::Node(Node { name, internal_ips, addresses, pod_cidrs }) => {
+            ClusterFact::Node(Node { name, internal_ips, addresses, pod_cidrs, changed }) => {
                 ClusterFact::Node(Node {
                     name: self.name(&name),
                     internal_ips: self.all(internal_ips),
                     addresses: self.all(addresses),
                     pod_cidrs: self.networks(pod_cidrs),
+                    changed,
                 })
             }
             NodeGone(name) => NodeGone(self.name(&name)),
+            ClusterFact::NamespacePolicies(it) => ClusterFact::NamespacePolicies(
+                self.namespace_policies(Arc::unwrap_or_clone(it)).into(),
+            ),
+            ClusterFact::ClusterPolicies(it) => {
+                ClusterFact::ClusterPolicies(self.cluster_policies(Arc::unwrap_or_clone(it)).into())
+            }
+            ClusterFact::NoPodAt(address) => ClusterFact::NoPodAt(self.address(address)),
         }
     }
 
@@ -44,7 +53,7 @@ impl Anonymizer {
         }
     }
 
-    fn pod(&self, pod: Pod) -> Pod {
+    pub(super) fn pod(&self, pod: Pod) -> Pod {
         Pod {
             name: self.object_name(pod.name),
             addresses: self.all(pod.addresses),
@@ -52,7 +61,8 @@ impl Anonymizer {
             host_interface: pod.host_interface.map(|link| self.interface(&link)),
             host_network: pod.host_network,
             ready: pod.ready,
-            labels: None,
+            labels: pod.labels.map(|it| self.object_labels(it)),
+            detail: pod.detail.map(|it| self.pod_detail(Arc::unwrap_or_clone(it)).into()),
             origin: pod.origin,
         }
     }
@@ -73,21 +83,46 @@ impl Anonymizer {
             internal_local: service.internal_local,
             external_local: service.external_local,
             endpoints: service.endpoints.into_iter().map(|it| self.member(it)).collect(),
+            detail: service.detail.map(|it| self.service_detail(*it).into()),
             origin: service.origin,
         }
     }
 
-    fn member(&self, member: ServiceEndpoint) -> ServiceEndpoint {
-        let ServiceEndpoint { address, ports, ready, pod, node, hostname } = member;
-        let port = |EndpointPort { name, proto, port }| EndpointPort {
-            name: name.map(|name| self.port(&name)),
-            proto,
-            port,
+    pub(super) fn endpoint_port(
+        &self,
+        EndpointPort { name, proto, port }: EndpointPort,
+    ) -> EndpointPort {
+        EndpointPort { name: name.map(|name| self.port(&name)), proto, port }
+    }
+
+    pub(super) fn stale_services(
+        &self,
+        StaleServices { table, entries, count }: StaleServices,
+    ) -> StaleServices {
+        let all = |backends: Vec<_>| backends.into_iter().map(|it| self.endpoint(it)).collect();
+        let entry = |StaleService { service, frontend, difference, since }| StaleService {
+            service: service.map(|it| self.object_name(it)),
+            frontend: self.endpoint(frontend),
+            difference: match difference {
+                ServiceDifference::Backends { missing, extra } => {
+                    ServiceDifference::Backends { missing: all(missing), extra: all(extra) }
+                }
+                ServiceDifference::Missing | ServiceDifference::Leftover => difference,
+            },
+            since,
         };
+        StaleServices { table, entries: entries.into_iter().map(entry).collect(), count }
+    }
+
+    fn member(&self, member: ServiceEndpoint) -> ServiceEndpoint {
+        let ServiceEndpoint { address, ports, ready, serving, terminating, pod, node, hostname } =
+            member;
         ServiceEndpoint {
             address: self.address(address),
-            ports: ports.into_iter().map(port).collect(),
+            ports: ports.into_iter().map(|it| self.endpoint_port(it)).collect(),
             ready,
+            serving,
+            terminating,
             pod: pod.map(|pod| self.object_name(pod)),
             node: node.map(|node| self.name(&node)),
             hostname: hostname.map(|host| self.name(&host)),
@@ -112,6 +147,7 @@ mod tests {
                 internal_ips: vec![address],
                 addresses: vec![address],
                 pod_cidrs: vec!["10.20.30.0/24".parse().unwrap()],
+                changed: None,
             }),
             ClusterFact::Pod(Pod {
                 addresses: vec![address],

@@ -38,6 +38,9 @@ impl Anonymizer {
             Fact::VirtualService(service) => Fact::VirtualService(self.virtual_service(service)),
             Fact::ClusterCidrs(nets) => Fact::ClusterCidrs(self.networks(nets)),
             Fact::Cluster(fact) => Fact::Cluster(self.cluster_fact(fact)),
+            Fact::StaleServices(stale) => Fact::StaleServices(self.stale_services(stale)),
+            Fact::Nameservers(pod, all) => Fact::Nameservers(self.address(pod), self.all(all)),
+            Fact::CpuThrottling(throttling) => Fact::CpuThrottling(self.throttling(throttling)),
             Fact::Sockets(sockets) => Fact::Sockets(self.sockets(sockets)),
             Fact::PodNetns(PodNetns { pod, own_link, facts, redirects }) => {
                 let facts = facts.into_iter().map(|fact| self.fact(fact)).collect();

@@ -1,7 +1,7 @@
 //! What the user asked to trace.
 
 use tracer_model::{
-    cluster::{Group, LabelSelector, Members, Query, Requirement, Target},
+    cluster::{Group, Members, Query, Target},
     filter::{Expression, Filter, Host, Lists},
 };
 
@@ -35,19 +35,12 @@ impl Anonymizer {
     }
 
     fn pod_group(&self, Group { namespace, members, port }: Group) -> Group {
-        let requirement = |Requirement { key, values, is_negated }| Requirement {
-            key: self.name(&key),
-            values: values.iter().map(|value| self.name(value)).collect(),
-            is_negated,
-        };
         Group {
             namespace: namespace.map(|namespace| self.name(&namespace)),
             members: match members {
                 Members::All => Members::All,
                 Members::Of(workload, name) => Members::Of(workload, self.name(&name)),
-                Members::Labelled(LabelSelector(all)) => {
-                    Members::Labelled(LabelSelector(all.into_iter().map(requirement).collect()))
-                }
+                Members::Labelled(selector) => Members::Labelled(self.label_selector(selector)),
             },
             port: port.map(|port| self.port_ref(port)),
         }

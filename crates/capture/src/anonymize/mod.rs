@@ -17,6 +17,7 @@ mod filter;
 mod key;
 mod name;
 mod neighbour;
+mod objects;
 mod observation;
 mod ovs;
 mod packet;

@@ -1,6 +1,6 @@
 //! Calls, sockets and processes.
 
-use tracer_model::record::{Call, Listener, Process, Redirect, Sockets};
+use tracer_model::record::{Call, CpuThrottling, Listener, Process, Redirect, Sockets};
 
 use super::Anonymizer;
 
@@ -14,6 +14,18 @@ impl Anonymizer {
 
     fn process(&self, Process { pid, name, container }: Process) -> Process {
         Process { pid, name: self.scramble(&name), container: container.map(|it| self.name(&it)) }
+    }
+
+    pub(super) fn throttling(&self, it: CpuThrottling) -> CpuThrottling {
+        let CpuThrottling { namespace, process, throttled_periods, periods, span, until } = it;
+        CpuThrottling {
+            namespace,
+            process: self.process(process),
+            throttled_periods,
+            periods,
+            span,
+            until,
+        }
     }
 
     pub(super) fn sockets(&self, sockets: Sockets) -> Sockets {

@@ -80,6 +80,7 @@ pub(crate) fn is_searchable(cause: &Cause) -> bool {
                 | AcceptQueueFull
                 | DnsError
                 | DnsSearchPath
+                | NameNotFound
                 | ProgramDrop
         )
 }

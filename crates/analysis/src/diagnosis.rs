@@ -6,7 +6,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use tracer_model::{
-    finding::{FlowId, NoAnswerClaim, Outcome, Remark, Severity, Witness},
+    finding::{FlowId, NoAnswerClaim, ObjectFault, Outcome, Remark, Severity, Witness},
     net::Endpoint,
     packet::{Dns, Transport},
     time::Time,
@@ -24,6 +24,9 @@ pub(crate) struct Diagnosis {
     pub candidate: Candidate,
     pub witness: Witness,
     pub remarks: Vec<Remark>,
+    /// The driver fills these in: what Kubernetes' objects say is behind it, and whether they may yet show a rollout.
+    pub object: Option<Box<ObjectFault>>,
+    pub may_be_rollout: bool,
     /// What the search for a culprit starts from. There is none if the call's beginning was not seen.
     pub call: Option<Arc<FailedCall>>,
     /// The table of findings fills these in. `label` is the node's name, if there are several.

@@ -37,8 +37,9 @@ pub(crate) struct Lookups {
     answers: BoundedMap<(IpAddr, Endpoint), TimedAnswer, 1024>,
     /// The latest truncated answer, by client and called address.
     truncated: BoundedMap<(IpAddr, IpAddr), TimedAnswer, 256>,
-    /// Each client's NXDOMAINs that no later query has yet shown to come from a search path.
-    misses: BoundedMap<IpAddr, VecDeque<TimedAnswer>, 256>,
+    /// Each client's NXDOMAINs that no later query has yet shown to come from a search path, each with how many its
+    /// lookup has had.
+    misses: BoundedMap<IpAddr, VecDeque<(TimedAnswer, u64)>, 256>,
     search_misses: u64,
     search_lookups: u64,
     /// Failures that a retry may yet make up for, each with when it came.
@@ -53,15 +54,15 @@ impl Lookups {
         if answer.truncated {
             self.truncated.insert((client, ends.original.dst), (time, answer.clone()));
         }
-        let mut made = None;
+        let (mut made, mut count) = (None, 0);
         if let Some(misses) = self.misses.get(&client) {
-            misses.retain(|(then, miss)| {
+            misses.retain(|((then, miss), misses)| {
                 let is_recent = time.since(*then) < SAME_LOOKUP;
                 let is_made = is_recent
                     && miss.kind == answer.kind
                     && is_made_by_search_path(&miss.name, &answer.name);
                 if is_made {
-                    self.search_misses += 1;
+                    count += misses;
                     made = Some(miss.name.clone());
                 }
                 is_recent && !is_made
@@ -70,15 +71,16 @@ impl Lookups {
         if answer.rcode == Some(Rcode::NXDOMAIN) {
             let misses = self.misses.get_or_insert_mut(client, VecDeque::new);
             misses.truncate(MAX_MISSES - 1);
-            misses.push_front((time, answer.clone()));
+            misses.push_front(((time, answer.clone()), count + 1));
         }
-        let example = made?;
-        let found = Some(&answer.name).filter(|_| answer.rcode == Some(Rcode::NOERROR));
-        self.search_lookups += u64::from(found.is_some());
+        // A lookup that finds nothing has failed, and was not merely slow.
+        let example = made.filter(|_| answer.rcode == Some(Rcode::NOERROR))?;
+        self.search_misses += count;
+        self.search_lookups += 1;
         Some(Cause::SearchPath {
             misses: self.search_misses,
             lookups: self.search_lookups,
-            example: (example, found.cloned()),
+            example: (example, answer.name.clone()),
         })
     }
 
@@ -140,7 +142,7 @@ impl Lookups {
 
 /// Whether `earlier` is what `later` was made from, with a domain of a search path added. Kubernetes' own
 /// search paths go from longer domains to shorter ones, and all but the last have the label `svc`.
-fn is_made_by_search_path(earlier: &str, later: &str) -> bool {
+pub(crate) fn is_made_by_search_path(earlier: &str, later: &str) -> bool {
     let has_domain_added =
         matches!(earlier.strip_prefix(later), Some(rest) if rest.starts_with('.'));
     let is_same_host = earlier.split('.').next() == later.split('.').next();

@@ -66,7 +66,7 @@ impl Output for Collected {
 
 impl Collected {
     fn outline(&self) -> Vec<(u64, Code, Severity)> {
-        self.findings.iter().map(|(_, it)| (it.id.0, it.cause.code(), it.severity)).collect()
+        self.findings.iter().map(|(_, it)| (it.id.0, it.code(), it.severity)).collect()
     }
 }
 

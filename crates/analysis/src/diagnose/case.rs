@@ -245,6 +245,8 @@ impl<'a> Case<'a> {
             candidate,
             witness: self.witness(),
             remarks: Vec::new(),
+            object: None,
+            may_be_rollout: false,
             node: NodeId::default(),
             label: None,
             exchange: self.exchange.id,

@@ -57,6 +57,7 @@ impl Driver {
         self.nodes[id.0].judge(tick, is_end);
         self.collect_results(id, skew);
         self.judge_neighbours(id, tick, is_end, skew);
+        self.judge_objects(id, tick, is_end, skew, out)?;
         let now = skew.common(id, tick);
 
         self.review(Some(now), skew);
@@ -81,6 +82,7 @@ impl Driver {
         let node = &self.nodes[id.0];
         for mut report in results.drain(..) {
             if let ExchangeResult::Diagnosed(diagnosis) = &mut report {
+                super::objects::explain(diagnosis, node);
                 diagnosis.first_seen = skew.common(id, diagnosis.first_seen);
                 diagnosis.last_seen = skew.common(id, diagnosis.last_seen);
                 let called = diagnosis.class.service;

@@ -6,6 +6,7 @@
 
 mod findings;
 mod neighbours;
+mod objects;
 mod packets;
 mod summary;
 
@@ -273,6 +274,7 @@ impl Driver {
             node.announcements.push((time, announcement));
         }
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
+        node.objects.note_fact(time, fact, &node.facts);
         node.facts.apply(fact);
         node.selection.note(fact);
         if matches!(fact, Fact::Cluster(_)) {

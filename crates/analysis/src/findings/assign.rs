@@ -1,15 +1,20 @@
 //! Which finding a diagnosis belongs to.
 
 use super::{
+    objects::object_key,
     table::{FindingTable, MAX_FINDINGS, MAX_NAMED},
     tracked::{FindingKey, Inference, TrackedFinding},
 };
 use crate::{candidate::Support, diagnosis::Diagnosis, ids::NodeId};
 use std::time::Duration;
-use tracer_model::finding::{DestinationRank, Finding, FindingId, Outcome, Severity};
+use tracer_model::finding::{
+    Cause, CauseKind, DestinationRank, Finding, FindingId, ObjectFault, Outcome, Severity,
+};
 
 /// A drop this soon after one of the same kind in the same class of exchange has the same cause.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
+/// So many names that are like no service's have a finding each.
+const MAX_STRAY_NAMES: usize = 8;
 
 impl FindingTable {
     /// Counts a diagnosis towards its finding, and returns that. `label` is the node's name, if there
@@ -30,7 +35,12 @@ impl FindingTable {
             }
             return Some(tracked.finding.id);
         }
-        let inference = self.check_claim(&mut diagnosis);
+        // The trace of the server's node shows that the call never came as far as that node's policies.
+        if matches!(diagnosis.candidate.cause, Cause::NeverArrived { .. }) {
+            diagnosis.object.take_if(|it| matches!(**it, ObjectFault::PolicyDenies(_)));
+        }
+        let is_explained = diagnosis.object.as_ref().is_some_and(|it| it.subject().is_some());
+        let inference = if is_explained { None } else { self.check_claim(&mut diagnosis) };
         self.assign(&diagnosis, inference)
     }
 
@@ -89,6 +99,9 @@ impl FindingTable {
         if let Some(warned) = warned {
             self.move_warning(warned, id);
         }
+        if diagnosis.may_be_rollout {
+            self.hold_for_rollout(id);
+        }
         self.raise_callee(id, diagnosis, callee);
         self.note_caller(id, diagnosis, callee);
         self.remember(id, inference, diagnosis);
@@ -104,13 +117,26 @@ impl FindingTable {
         scan_key: Option<FindingKey>,
     ) -> FindingKey {
         let (node, cause) = (diagnosis.node, &diagnosis.candidate.cause);
-        let key = scan_key.unwrap_or_else(|| FindingKey::of(node, cause, &diagnosis.witness));
+        let of_object = || object_key(node, diagnosis.object.as_deref()?);
+        let key = scan_key
+            .or_else(of_object)
+            .unwrap_or_else(|| FindingKey::of(node, cause, &diagnosis.witness));
         let room = match callee {
             DestinationRank::Unknown => MAX_FINDINGS / 4,
             DestinationRank::Retried => MAX_FINDINGS / 2,
             DestinationRank::Service => MAX_FINDINGS,
         };
-        if self.by_key.len() < room || self.by_key.contains_key(&key) {
+        let is_stray_name =
+            cause.kind() == CauseKind::NameNotFound && callee < DestinationRank::Service;
+        let names = || {
+            self.by_key
+                .keys()
+                .filter(|it| matches!(it, FindingKey::Cause(_, CauseKind::NameNotFound, _)))
+                .count()
+        };
+        if self.by_key.contains_key(&key)
+            || (self.by_key.len() < room && !(is_stray_name && names() >= MAX_STRAY_NAMES))
+        {
             return key;
         }
         if callee < DestinationRank::Service {

@@ -6,7 +6,7 @@
 use std::iter;
 
 use tracer_model::{
-    finding::{Cause, Code, Culprit, Failure, FindingId, Flaw, Prediction, Remark},
+    finding::{Cause, Code, Culprit, Failure, Finding, FindingId, Flaw, Prediction, Remark},
     rule::Basis,
 };
 
@@ -67,6 +67,7 @@ impl FindingTable {
             let earlier = earlier_culprit.take().map(|it| *it);
             if let Some(culprit) = search.culprit().or(earlier).filter(is_sound) {
                 self.set_culprit(id, culprit);
+                self.explain_again(id, traced);
             }
         }
     }
@@ -81,6 +82,8 @@ impl FindingTable {
             finding.basis = Basis::Inferred;
         }
         let (code, key) = (finding.cause.code(), key.clone());
+        let subject = |it: &Finding| it.object.as_ref().and_then(|fault| fault.subject());
+        let own_subject = subject(finding);
         if finding.culprit.as_deref() != Some(&culprit) {
             self.unannounced.insert(id);
         }
@@ -90,7 +93,10 @@ impl FindingTable {
         let open = self.by_key.values().filter_map(|id| self.all.get(id)).map(|it| &it.finding);
         let twin = open
             .filter(|it| {
-                it.id != id && it.cause.code() == code && it.culprit.as_deref().is_some_and(is_same)
+                it.id != id
+                    && it.cause.code() == code
+                    && subject(it) == own_subject
+                    && it.culprit.as_deref().is_some_and(is_same)
             })
             .map(|it| it.id)
             .min();

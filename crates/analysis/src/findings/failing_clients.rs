@@ -79,7 +79,10 @@ impl FailingClients {
         // A SYN flood gives one such diagnosis for each source address that it forges.
         let is_about_client = witness.direction == Direction::Reply
             && cause.subject(witness) == Subject::Address(witness.tuple.dst);
-        if diagnosis.severity == Severity::Info || is_about_client {
+        // A program may make up any number of names, and those must not crowd out a service's finding.
+        let is_stray_name =
+            cause.code() == Code::NameNotFound && diagnosis.severity < Severity::Error;
+        if diagnosis.severity == Severity::Info || is_about_client || is_stray_name {
             return Some(DestinationRank::Unknown);
         }
         let (service, backend) = (&witness.service, &witness.backend);

@@ -10,6 +10,7 @@ mod failing_clients;
 mod inference;
 mod merge;
 mod neighbours;
+mod objects;
 mod recurrence;
 mod resolve;
 mod round_trips;

@@ -68,6 +68,13 @@ impl TrackedFinding {
         if self.is_scan() && self.has_lost_all_clients(nodes) {
             return true;
         }
+        if let Some(quiet) = super::objects::quiet_time(&self.finding) {
+            return now.since(self.finding.last_seen) >= quiet;
+        }
+        // The node is stale until it has caught up, whichever calls work.
+        if self.finding.object.as_ref().is_some_and(|it| it.since().is_some()) {
+            return false;
+        }
         let due = match (self.repaired_since(nodes), self.serves_others_since) {
             (Some(since), _) => since + self.recurrence.wait(self.is_about_server()),
             // Nothing reports the end of a process, or of a client outside the cluster.

@@ -116,7 +116,7 @@ impl FindingTable {
             tracked.callers.push(client);
         }
         if callee == DestinationRank::Service {
-            if tracked.held_until.take().is_some() {
+            if !tracked.awaits_endpoints && tracked.held_until.take().is_some() {
                 self.unannounced.insert(id);
             }
             return;

@@ -12,7 +12,6 @@ use tracer_model::{
     finding::{
         Cause, DestinationRank, Finding, FindingId, FlowId, NoAnswerClaim, Remark, Severity,
     },
-    rule::Basis,
     time::Time,
 };
 
@@ -157,30 +156,8 @@ impl FindingTable {
         }
         self.last_id += 1;
         let id = FindingId(self.last_id);
-        let finding = Finding {
-            id,
-            cause,
-            severity: Severity::Info,
-            basis: Basis::Observed,
-            witness: None,
-            outcome: None,
-            remarks: Vec::new(),
-            culprit: None,
-            seen_on: String::new(),
-            node: None,
-            flows: Vec::new(),
-            flow_count: 0,
-            first_seen: time,
-            last_seen: time,
-            resolved: None,
-            same_as: None,
-            withdraws: None,
-            callee: DestinationRank::Unknown,
-            capture: None,
-        };
-
         let tracked = TrackedFinding {
-            finding,
+            finding: Finding::new(id, cause, time),
             node,
             key: None,
             support: Support::Observed,
@@ -196,6 +173,7 @@ impl FindingTable {
             inference: None,
             is_announced: false,
             held_until: None,
+            awaits_endpoints: false,
             has_new_totals: false,
         };
         self.all.insert(id, tracked);
@@ -218,6 +196,9 @@ impl FindingTable {
         finding.basis = candidate.support.basis();
         finding.witness = Some(diagnosis.witness.clone());
         finding.remarks.clone_from(&diagnosis.remarks);
+        if diagnosis.object.is_some() || tracked.key.as_ref() != Some(&key) {
+            finding.object.clone_from(&diagnosis.object);
+        }
         finding.remarks.extend(matches!(key, FindingKey::Overflow(..)).then_some(Remark::Overflow));
         finding.node.clone_from(&diagnosis.label);
         let is_same_call = tracked.key.as_ref() == Some(&key)

@@ -58,6 +58,8 @@ pub(super) struct TrackedFinding {
     pub is_announced: bool,
     /// It is not announced before this time, since it may turn out to be a part of a scan.
     pub held_until: Option<Time>,
+    /// It is held for another reason: its backend may turn out to be starting or stopping.
+    pub awaits_endpoints: bool,
     /// Its totals have grown since it was last announced.
     pub has_new_totals: bool,
 }

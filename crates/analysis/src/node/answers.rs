@@ -8,6 +8,7 @@ use tracer_model::{
     net::Direction,
     packet::{Dns, Rcode},
     record::Limiter,
+    time::Time,
 };
 
 use super::state::NodeState;
@@ -17,7 +18,7 @@ use crate::{
     diagnosis::{Diagnosis, ExchangeResult, Success},
     exchange::{Exchange, Harm, RequestKind},
     flow::{Disposition, Hop, Packet},
-    ids::ExchangeClass,
+    ids::{ExchangeClass, ExchangeKind},
     losses::LossCount,
 };
 
@@ -53,6 +54,9 @@ impl NodeState {
         let Some(flow) = self.tracker.flows.peek(packet.flow) else { return };
         let (ends, time) = (flow.ends_of(hop), hop.time);
         self.diagnoser.changes.forget(&ends, time);
+        if class.kind == ExchangeKind::Call && flow.has_known_client() {
+            self.objects.note_answer(flow.id, &ends, flow.first_seen, time, &self.facts);
+        }
         let success = Success { flow: flow.id, class, backend: ends.backend(), time, length };
         self.results.push(ExchangeResult::Worked(success));
     }
@@ -99,6 +103,20 @@ impl NodeState {
         Some(Candidate::new(cause, PathStage::Network, Support::Deduced))
     }
 
+    pub(super) fn report_failed_lookups(&mut self, now: Time, is_end: bool) {
+        let sees_all = !self.is_watch() && !self.gaps.touch(now - Duration::from_secs(2), now);
+        let open = || {
+            Vec::from_iter(
+                self.exchanges
+                    .iter()
+                    .filter_map(|it| Some((it.ends.original.src, it.question.clone()?))),
+            )
+        };
+        for failed in self.failed_lookups.take_failed(now, is_end, sees_all, open) {
+            self.report(failed);
+        }
+    }
+
     fn dns_answer(&mut self, query: &Exchange, answer: &Arc<Dns>, packet: &Packet, hop: &Hop) {
         let Some(rcode) = answer.rcode else { return };
         let observed = |cause| Candidate::new(cause, PathStage::Receiver, Support::Observed);
@@ -109,6 +127,11 @@ impl NodeState {
             let search = case.conclude(observed(totals), outcome);
             self.report(Diagnosis { severity: Severity::Info, ..search });
         }
+        let mut failed_lookups = std::mem::take(&mut self.failed_lookups);
+        failed_lookups.note(query.ends.original.src, hop.time, answer, || {
+            Some(self.case(query, packet)?.conclude(observed(Cause::DnsFailure(rcode)), outcome))
+        });
+        self.failed_lookups = failed_lookups;
         if rcode == Rcode::NOERROR {
             for recovered in self.diagnoser.lookups.recover(query.ends.original.src, answer) {
                 self.report(recovered);

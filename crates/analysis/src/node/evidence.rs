@@ -2,7 +2,7 @@
 //!
 //! Only a round trip counts. A firewall that blocks a tunnel in one direction still lets the peer's own packets in.
 
-use std::ops::Range;
+use std::{ops::Range, time::Duration};
 
 use tracer_model::{
     finding::{FlowId, NoAnswerClaim},
@@ -16,8 +16,11 @@ use super::state::NodeState;
 use crate::{
     diagnosis::{RequestId, RoundTrip, TrafficEvidence},
     exchange::{Exchange, FULL_SIZE, RequestKind},
-    flow::{FlowEnds, Hop, Packet},
+    flow::{Disposition, FlowEnds, Hop, Packet},
 };
+
+/// A flow's first packet has crossed the node by then.
+const FIRST_PACKET: Duration = Duration::from_millis(10);
 
 impl NodeState {
     /// Call it before the packet is taken into its flow's exchanges.
@@ -26,6 +29,15 @@ impl NodeState {
         let request = RequestId::of(flow.id, hop.transport, packet.dns.as_deref());
         if hop.direction == Direction::Original {
             self.clients.note_sender(flow.ends.original.src, hop.in_link, &self.facts);
+            let is_first_datagram = matches!(hop.transport, Transport::Udp { .. })
+                && request.is_none()
+                && hop.time <= flow.first_seen + FIRST_PACKET;
+            if is_first_datagram
+                && flow.has_known_client()
+                && matches!(hop.disposition, Disposition::Left(link) if !self.facts.is_pod_link(link))
+            {
+                self.objects.note_datagram(flow.id, &flow.ends_of(hop), hop.time, &self.facts);
+            }
             return self.evidence.extend(request.map(TrafficEvidence::Request));
         }
         // A client that has closed its socket drops the answer, and has failed all the same.

@@ -145,6 +145,7 @@ impl NodeState {
         while let Some(failure) = self.diagnoser.lookups.next_certain(now, is_end) {
             self.report(failure);
         }
+        self.report_failed_lookups(now, is_end);
     }
 }
 

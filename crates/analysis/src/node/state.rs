@@ -20,10 +20,12 @@ use crate::{
     changes::Announcement,
     diagnosis::{ExchangeResult, TrafficEvidence},
     exchange::{ExchangeEvent, Exchanges},
+    failed_lookups::FailedLookups,
     flow::Tracker,
     gaps::Gaps,
     losses::Losses,
     neighbours::Neighbours,
+    objects::ObjectState,
     output::Counts,
     select::Selection,
 };
@@ -60,6 +62,8 @@ pub(crate) struct NodeState {
     /// When the kernel skipped a probe. That loses no packet on an interface, since tc programs are never skipped.
     pub(super) missed_probes: Gaps,
     pub clients: Clients,
+    pub objects: ObjectState,
+    pub(super) failed_lookups: FailedLookups,
     /// Only lost events, evictions and unjudged flows are counted here.
     pub counts: Counts,
     /// What has been concluded since the driver last took it.
@@ -88,7 +92,7 @@ impl NodeState {
         }
     }
 
-    pub(super) fn is_watch(&self) -> bool {
+    pub(crate) fn is_watch(&self) -> bool {
         self.start.as_ref().is_some_and(|start| start.is_watch)
     }
 

@@ -293,7 +293,7 @@ impl CaptureSaver {
         self.folder.update_entry(IndexEntry {
             node: self.node.clone(),
             id: finding.id.0,
-            code: finding.cause.code().to_string(),
+            code: finding.code().to_string(),
             severity: finding.severity.to_string(),
             state,
             message: tracer_output::message_and_fix(finding).0,

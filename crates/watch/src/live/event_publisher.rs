@@ -110,7 +110,7 @@ impl EventPublisher {
             }
             let called = finding.witness.as_ref().map(|witness| witness.service.at);
             let content =
-                Some((finding.cause.code(), finding.severity, called, finding.culprit.is_some()));
+                Some((finding.code(), finding.severity, called, finding.culprit.is_some()));
             let last = self.published.get(&finding.id);
             let count = last.map_or(0, |last| last.count);
             let is_due = match last {
@@ -152,7 +152,7 @@ impl EventPublisher {
     pub(super) fn resolved(&mut self, finding: &Finding, time: Time) {
         let Some(PublishedEvent { about, .. }) = self.published.remove(&finding.id) else { return };
         let message = truncate(&tracer_output::message_and_fix(finding).0, MAX_TEXT / 2);
-        let message = format!("[{}] This is over: {message}", finding.cause.code());
+        let message = format!("[{}] This is over: {message}", finding.code());
         self.events.write(closing_event(about, "Resolved", message, time));
     }
 }
@@ -187,7 +187,7 @@ fn warning_event(finding: &Finding, about: InvolvedObject) -> Event {
     let share = MAX_TEXT / if culprit.is_some() { 3 } else { 2 };
     let cause =
         culprit.map(|it| format!(" Cause: {}.", truncate(&it.text, share))).unwrap_or_default();
-    let code = finding.cause.code().to_string();
+    let code = finding.code().to_string();
     Event {
         about,
         is_warning: true,

@@ -32,7 +32,7 @@ impl Replayed {
     }
 
     pub(super) fn likeness(&self, finding: &Finding) -> Likeness {
-        let with_code = self.0.iter().filter(|(code, _)| *code == finding.cause.code());
+        let with_code = self.0.iter().filter(|(code, _)| *code == finding.code());
         let likeness = |(_, found): &(Code, Option<Box<Culprit>>)| match (&finding.culprit, found) {
             (None, _) => Likeness::Same,
             (Some(live), Some(found))
@@ -52,7 +52,7 @@ impl Output for Replayed {
     }
 
     fn summary(&mut self, summary: &Summary, _: &Facts) -> io::Result<()> {
-        self.0 = summary.findings.iter().map(|it| (it.cause.code(), it.culprit.clone())).collect();
+        self.0 = summary.findings.iter().map(|it| (it.code(), it.culprit.clone())).collect();
         Ok(())
     }
 }

@@ -95,8 +95,7 @@ impl FindingSeries {
         for (finding, service) in wanted {
             let has_label = self.take_label(&service, finding.callee, now);
             let service = if has_label { service } else { OTHER.to_owned() };
-            let series =
-                SeriesLabels { code: finding.cause.code(), severity: finding.severity, service };
+            let series = SeriesLabels { code: finding.code(), severity: finding.severity, service };
             let mut contribution = self.contributions.remove(&finding.id).unwrap_or_default();
             if finding.severity == Severity::Error {
                 let failures = self.failures.with_label_values(&series.labels()[..2]);

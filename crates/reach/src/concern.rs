@@ -16,7 +16,7 @@ use crate::cluster::NodePair;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Concern {
-    /// A call that must work fails in the model.
+    /// A call that must work fails in the model, or the node is not as the objects say.
     Failure(Box<Finding>),
 
     // State that no single call shows.
@@ -115,7 +115,6 @@ pub enum Property {
 #[strum(serialize_all = "kebab-case")]
 pub enum ConcernCode {
     NoServiceRules,
-    StaleProxyRules,
     MixedBackends,
     EbpfDataplane,
     OddNode,
@@ -128,11 +127,11 @@ impl Concern {
     pub fn code(&self) -> ConcernCode {
         ConcernCode::Finding(match self {
             Self::NoServiceRules { .. } => return ConcernCode::NoServiceRules,
-            Self::StaleProxyRules(_) => return ConcernCode::StaleProxyRules,
+            Self::StaleProxyRules(_) => Code::StaleProxyRules,
             Self::MixedBackends(_) => return ConcernCode::MixedBackends,
             Self::EbpfDataplane(_) => return ConcernCode::EbpfDataplane,
             Self::Odd { .. } => return ConcernCode::OddNode,
-            Self::Failure(finding) => finding.cause.code(),
+            Self::Failure(finding) => finding.code(),
             Self::NoEndpoints(_) => Code::NoEndpoints,
             Self::ConntrackNearlyFull { .. } => Code::ConntrackFull,
             Self::OvsDaemon(_) => Code::KernelDrop,

@@ -5,24 +5,24 @@ use tracer_model::{
     cluster::Origin,
     finding::{
         Cause, Code, Culprit, DestinationRank, Failure, FailureDetail, Finding, FindingId, Flaw,
-        FlowId, Owner, QuotedRule, Severity, SimulatedFailure,
+        FlowId, ObjectFault, ObjectSubject, Owner, QuotedRule, Remark, Severity, SimulatedFailure,
     },
-    named::NamedEndpoint,
-    net::{Direction, Endpoint},
+    net::Direction,
+    record::TrafficPolicy,
     rule::Basis,
 };
 
 use crate::{
     nodes::KnownNodes,
+    objects,
     outcome::{Outcome, request},
-    services::{backends, cluster_ip, port_at},
 };
 
 /// A search takes milliseconds. Further calls that fail in a new way join a finding of their code, if there is one.
 const MAX_SEARCHES: usize = 24;
 
-/// The node and namespace in which a path ends, how, and by which rule.
-type Ending = (String, usize, Failure, Option<QuotedRule>);
+/// The node and namespace in which a path ends, how, by which rule, and for which objects.
+type Ending = (String, usize, Failure, Option<QuotedRule>, Option<ObjectSubject>);
 
 #[derive(Default)]
 pub(crate) struct Failures {
@@ -47,9 +47,18 @@ impl Failures {
             return;
         };
         let rule = outcome.path.quote_dropping_rule(world);
-        let ending = (nodes.all[ns.node].name.clone(), ns.netns, failure.clone(), rule);
+        let (call, stop) = (nodes.node_call(outcome), objects::stop(world, outcome));
+        let object =
+            call.fault(stop).filter(|it| !matches!(it, ObjectFault::Nameserver(_))).map(Box::new);
+        let ending = (
+            nodes.all[ns.node].name.clone(),
+            ns.netns,
+            failure.clone(),
+            rule,
+            object.as_ref().and_then(|it| it.subject()),
+        );
         let searched = self.searched.iter().find(|(known, _)| *known == ending).map(|(_, at)| *at);
-        let of_code = || self.findings.iter().position(|it| it.cause.code() == failure.code());
+        let of_code = || self.findings.iter().position(|it| it.code() == failure.code());
         let position =
             match searched.or_else(|| of_code().filter(|_| self.searched.len() >= MAX_SEARCHES)) {
                 Some(position) => position,
@@ -57,6 +66,10 @@ impl Failures {
                     let Some(new) = finding(nodes, world, outcome, *ns, ending.3.as_ref()) else {
                         return;
                     };
+                    let remarks = Vec::from_iter(
+                        call.policy_remark(stop).filter(|_| object.is_none()).map(Remark::Policies),
+                    );
+                    let new = Finding { object, remarks, ..new };
                     let twin = self.findings.iter().position(|it| has_same_cause(it, &new));
                     self.searched.push((ending, twin.unwrap_or(self.findings.len())));
                     let Some(twin) = twin else {
@@ -80,7 +93,26 @@ impl Failures {
     }
 }
 
+impl Failures {
+    /// Adds a finding that only the objects show.
+    pub(crate) fn add_declared(&mut self, new: Finding, flow: Option<FlowId>) {
+        let twin =
+            self.findings.iter().position(|it| it.object == new.object || has_same_cause(it, &new));
+        let id = FindingId(self.findings.len() as u64 + 1);
+        let known = match twin {
+            Some(twin) => &mut self.findings[twin],
+            None => self.findings.push_mut(Finding { id, ..new }),
+        };
+        known.flow_count += u64::from(flow.is_some());
+        known.flows.extend(flow);
+    }
+}
+
 fn has_same_cause(one: &Finding, other: &Finding) -> bool {
+    let subjects = [one, other].map(|it| it.object.as_ref().and_then(|fault| fault.subject()));
+    if subjects.iter().any(Option::is_some) {
+        return subjects[0] == subjects[1];
+    }
     let (Some(one), Some(other)) = (&one.culprit, &other.culprit) else { return false };
     one.place == other.place
         && match (&one.flaw, &other.flaw) {
@@ -99,7 +131,7 @@ fn finding(
     ns: NetnsId,
     rule: Option<&QuotedRule>,
 ) -> Option<Finding> {
-    let Outcome { call, backend, path, .. } = outcome;
+    let Outcome { call, path, .. } = outcome;
     let (node, mut prediction) = (&nodes.all[call.node], path.prediction(world)?);
     nodes.name_pod(&nodes.all[ns.node].name, &mut prediction.pod);
     let detail = detail(nodes, outcome, ns, &prediction.failure, rule);
@@ -113,16 +145,12 @@ fn finding(
         Some(FailureDetail::NoEndpoints { .. }) => Code::NoEndpoints,
         _ => culprit.as_ref().and_then(Culprit::own_code).unwrap_or(prediction.failure.code()),
     };
-    let named = |at| node.facts.named(at);
-    let source = Endpoint { port: 0, ..call.tuple.source() };
+    let [client, service, backend] = nodes.ends_of(outcome);
     let failure = SimulatedFailure {
         code,
-        client: NamedEndpoint {
-            at: source,
-            name: node.facts.cluster.pod_name_at(source.address).cloned(),
-        },
-        service: named(call.tuple.destination()),
-        backend: named(*backend),
+        client,
+        service,
+        backend,
         prediction,
         detail: detail.filter(|_| culprit.is_none()),
         length: call.data.map(|(_, length)| length),
@@ -130,25 +158,14 @@ fn finding(
     };
     let seen_on = nodes.all[ns.node].name.clone();
     Some(Finding {
-        id: FindingId(0),
-        cause: Cause::Simulated(Box::new(failure)),
         severity: Severity::Error,
         basis: Basis::Inferred,
-        witness: None,
-        outcome: None,
-        remarks: Vec::new(),
         culprit: culprit.map(Box::new),
         node: Some(seen_on.clone()).filter(|_| nodes.all.len() > 1),
         seen_on,
-        flows: Vec::new(),
         flow_count: 1,
-        first_seen: node.time,
-        last_seen: node.time,
-        resolved: None,
-        same_as: None,
-        withdraws: None,
         callee: DestinationRank::Service,
-        capture: None,
+        ..Finding::new(FindingId(0), Cause::Simulated(Box::new(failure)), node.time)
     })
 }
 
@@ -169,20 +186,23 @@ fn detail(
     let is_translated = request(path).any(|step| step.kind == StepKind::Dnat);
     let service = nodes.facts(outcome.call.node).service_at(called).filter(|_| !is_translated);
     let is_cluster_ip =
-        service.is_some_and(|it| cluster_ip(it, called.address.is_ipv6()) == Some(called.address));
-    let is_local =
-        service.is_some_and(|it| if is_cluster_ip { it.internal_local } else { it.external_local });
+        service.is_some_and(|it| it.cluster_ip(called.address.is_ipv6()) == Some(called.address));
+    let local_policy = service.and_then(|it| match is_cluster_ip {
+        true => it.internal_local.then_some(TrafficPolicy::Internal),
+        false => it.external_local.then_some(TrafficPolicy::External),
+    });
     let is_refused_by_proxy = rule.is_some_and(|it| it.owner == Some(Owner::KubeProxy));
     let no_endpoints = || FailureDetail::NoEndpoints {
         service: service.map(|it| it.name.clone()),
         endpoints: service.map(|it| it.endpoints.clone()).unwrap_or_default(),
-        is_local,
+        local_policy,
     };
-    match (failure, service, service.and_then(|it| port_at(it, called))) {
+    match (failure, service, service.and_then(|it| it.port_at(called))) {
         (Failure::NoRealServer, ..) => Some(no_endpoints()),
         (_, Some(service), Some(port))
             if is_refused_by_proxy
-                && (is_local || backends(service, port, called.address.is_ipv6()).is_empty()) =>
+                && (local_policy.is_some()
+                    || service.backends(port, called.address.is_ipv6()).is_empty()) =>
         {
             Some(no_endpoints())
         }

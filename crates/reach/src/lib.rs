@@ -15,6 +15,7 @@ mod cluster;
 mod concern;
 mod failures;
 mod nodes;
+mod objects;
 mod outcome;
 mod services;
 mod why;
@@ -26,6 +27,7 @@ pub use nodes::{KnownNode, KnownNodes};
 pub use outcome::{UnknownReason, Verdict};
 pub use tracer_datapath::Obstacle;
 pub use why::{
-    Answer, AnswerBasis, BackendCalls, CallCounts, Client, ClientPlace, End, HostName, PathEnd,
-    PredictedPath, PredictedStep, Question, QuestionError, TraceDigest,
+    Answer, AnswerBasis, BackendCalls, CallCounts, Client, ClientPlace, DeclaredCluster, End,
+    HostName, ObjectAnswer, PathEnd, PredictedPath, PredictedStep, Question, QuestionError,
+    TraceDigest,
 };

@@ -100,7 +100,7 @@ impl KnownNodes {
         &self.all
     }
 
-    pub(crate) fn directory(&self) -> &Directory {
+    pub fn directory(&self) -> &Directory {
         &self.all[0].facts.cluster
     }
 
@@ -174,6 +174,11 @@ fn as_news(fact: &ClusterFact, own: &Directory) -> Option<ClusterFact> {
             Some(fact.clone())
         }
         ClusterFact::Node(node) if own.node(&node.name).is_none() => Some(fact.clone()),
+        ClusterFact::NamespacePolicies(new) if own.namespace(&new.namespace).is_none() => {
+            Some(fact.clone())
+        }
+        ClusterFact::ClusterPolicies(_) if own.cluster_policies().is_none() => Some(fact.clone()),
+        ClusterFact::NoPodAt(address) if own.pod_at(*address).is_none() => Some(fact.clone()),
         _ => None,
     }
 }

@@ -1,10 +1,10 @@
 //! The addresses at which a node's pods call services, whichever proxy serves them.
 
-use std::net::IpAddr;
-
+use tracer_intent::proxy::{ProgrammedServices, ProxyHistory};
 use tracer_model::{
-    cluster::{ObjectName, Service, ServicePort},
+    cluster::{ObjectName, Origin},
     net::{Endpoint, Proto},
+    record::{ServiceTable, StaleServices},
     snapshot::Device,
 };
 use tracer_netfilter::RulesSummary;
@@ -25,11 +25,11 @@ impl KnownNode {
     pub(crate) fn frontends(&self) -> Vec<Frontend<'_>> {
         let mut all = Vec::new();
         for service in self.facts.cluster.services() {
-            for address in [false, true].into_iter().filter_map(|ipv6| cluster_ip(service, ipv6)) {
+            for address in [false, true].into_iter().filter_map(|ipv6| service.cluster_ip(ipv6)) {
                 all.extend(service.ports.iter().map(|port| Frontend {
                     name: Some(&service.name),
                     at: Endpoint::new(address, port.port, Proto(port.proto)),
-                    backends: backends(service, port, address.is_ipv6()),
+                    backends: service.backends(port, address.is_ipv6()),
                 }));
             }
         }
@@ -51,6 +51,36 @@ impl KnownNode {
         all
     }
 
+    /// Holds its rules or IPVS against the API server's services once, for a snapshot that was taken with no API server.
+    pub fn stale_services(&self) -> Option<StaleServices> {
+        let (facts, directory) = (&self.facts, &self.facts.cluster);
+        let mut programmed = ProgrammedServices::new(ServiceTable::Ipvs);
+        self.snapshot.namespaces[0]
+            .ipvs
+            .known()
+            .iter()
+            .for_each(|it| programmed.add_ipvs(facts, it));
+        if programmed.is_empty() {
+            programmed = ProgrammedServices::new(ServiceTable::Rules);
+            let versions = directory.services().flat_map(|it| directory.service_versions(&it.name));
+            versions
+                .filter(|it| it.origin == Origin::Rules)
+                .for_each(|it| programmed.add_rules(it));
+        }
+        let mut history = ProxyHistory::default();
+        let mut comparison = history.compare(
+            programmed,
+            tracer_intent::own_node(facts).map(|it| &*it.name),
+            self.time,
+        );
+        directory
+            .services()
+            .filter_map(|it| directory.declared_service(&it.name))
+            .for_each(|it| comparison.add(it));
+        Some(comparison.finish(false))
+            .filter(|it| it.count > 0 && !facts.has_socket_programs() && !facts.has_link_programs())
+    }
+
     /// `None` if the rules could not be read.
     pub fn rules(&self) -> Option<RulesSummary> {
         Some(RulesSummary::of(&self.snapshot.namespaces[0].netfilter.get()?.tables))
@@ -66,27 +96,4 @@ impl KnownNode {
             && self.snapshot.namespaces[0].ipvs.known().is_empty()
             && self.rules().is_some_and(|it| !it.translates_address && !it.is_proxy_idle)
     }
-}
-
-/// A service has one in each of its families, ahead of its other addresses.
-pub(crate) fn cluster_ip(service: &Service, ipv6: bool) -> Option<IpAddr> {
-    service.addresses.iter().copied().find(|it| it.is_ipv6() == ipv6).filter(|_| !service.headless)
-}
-
-/// The ready endpoints of one port.
-pub(crate) fn backends(service: &Service, port: &ServicePort, ipv6: bool) -> Vec<Endpoint> {
-    let ready = service.endpoints.iter().filter(|it| it.ready && it.address.is_ipv6() == ipv6);
-    let served = ready.filter_map(|endpoint| {
-        let own =
-            endpoint.ports.iter().find(|it| (&it.name, it.proto) == (&port.name, port.proto))?;
-        Some(Endpoint::new(endpoint.address, own.port, Proto(own.proto)))
-    });
-    served.collect()
-}
-
-/// The service's port that is called by this number, as its own or as its NodePort.
-pub(crate) fn port_at(service: &Service, called: Endpoint) -> Option<&ServicePort> {
-    let is_node_port =
-        |it: &&ServicePort| (it.node_port, it.proto) == (Some(called.port), called.proto.0);
-    service.port(called.port, called.proto.0).or_else(|| service.ports.iter().find(is_node_port))
 }

@@ -1,11 +1,12 @@
 //! `viptrace check`: simulates the calls that must work on any node.
 //!
 //! `pods` and `peers` find the ends of those calls, `requirements` makes the calls, and `proof` judges them. `addresses`,
-//! `node_state` and `links` add what no single call shows.
+//! `node_state`, `links` and `objects` add what no single call shows.
 
 mod addresses;
 mod links;
 mod node_state;
+mod objects;
 mod peers;
 mod pods;
 mod proof;
@@ -83,11 +84,13 @@ impl Audit {
             rules.is_none_or(|it| it.proxy_mode.is_some()) || !frontends.is_empty();
         concerns.extend(links::all(&node.facts, &proofs, may_have_proxy));
 
+        objects::all(nodes).into_iter().for_each(|it| failures.add_declared(it, None));
+
         // A failing call has the culprit and the remedy, so the same fault is not told twice.
         let failed: Vec<_> =
             failures.findings.into_iter().map(|it| Concern::Failure(Box::new(it))).collect();
         concerns.retain(|it| {
-            matches!(it, Concern::TunnelMtu { .. })
+            matches!(it, Concern::TunnelMtu { .. } | Concern::NoEndpoints(_))
                 || failed.iter().all(|known| known.code() != it.code())
         });
         concerns.splice(..0, failed);

@@ -3,13 +3,14 @@
 use strum::IntoEnumIterator;
 use tracer_datapath::{Verdict as PathVerdict, World};
 use tracer_model::{
-    finding::{Failure, Owner, Place, Severity},
+    finding::{Failure, ObjectFault, Owner, Place, Severity},
     net::Tuple,
 };
 
 use super::requirements::{Alternatives, Ends, Requirement};
 use crate::{
     failures::Failures,
+    objects,
     outcome::{Outcome, UnknownReason, Verdict},
 };
 
@@ -90,12 +91,18 @@ fn judge(
     for alternatives in calls {
         let mut tried = alternatives.iter().map(|call| ends.nodes.outcomes(world, call));
         let allowed =
-            tried.find(|all| !all.iter().all(|it| is_denied(world, it))).unwrap_or_default();
-        denied += allowed.iter().filter(|it| is_denied(world, it)).count()
+            tried.find(|all| !all.iter().all(|it| is_denied(ends, world, it))).unwrap_or_default();
+        denied += allowed.iter().filter(|it| is_denied(ends, world, it)).count()
             + usize::from(allowed.is_empty());
-        outcomes.extend(allowed.into_iter().filter(|it| !is_denied(world, it)));
+        outcomes.extend(allowed.into_iter().filter(|it| !is_denied(ends, world, it)));
     }
     for outcome in &outcomes {
+        if let Some((fault @ ObjectFault::PassesDenied(_), _)) = ends.nodes.objection(outcome) {
+            failures.add_declared(
+                ends.nodes.declared(0, fault, Severity::Warning, Some(ends.nodes.ends_of(outcome))),
+                None,
+            );
+        }
         failures.add(ends.nodes, world, outcome, severity(requirement, outcome), None);
     }
     let failed = outcomes.iter().filter(|it| it.verdict.is_failure()).count();
@@ -110,8 +117,13 @@ fn judge(
 }
 
 /// What a NetworkPolicy or a pod's own firewall drops is meant, and says nothing of the node.
-fn is_denied(world: &World, outcome: &Outcome) -> bool {
+fn is_denied(ends: &Ends, world: &World, outcome: &Outcome) -> bool {
     let PathVerdict::Fails(ns, Failure::RuleDrop) = outcome.path.verdict else { return false };
+    if let Some(ObjectFault::DropsAllowed(_)) =
+        ends.nodes.node_call(outcome).fault(objects::stop(world, outcome))
+    {
+        return false;
+    }
     !ns.is_node()
         || outcome.path.quote_dropping_rule(world).is_some_and(|it| it.owner == Some(Owner::Cni))
 }

@@ -7,7 +7,7 @@ use tracer_datapath::{Call, NetnsId, Origin, Verdict as PathVerdict, World};
 use tracer_model::{
     cluster::Origin as FactOrigin,
     facts::RouteQuery,
-    finding::{Finding, FlowId, Place, Prediction, Severity},
+    finding::{Finding, FlowId, Place, PolicyVerdict, Prediction, Severity},
     named::NamedEndpoint,
     net::{Endpoint, Mac, Tuple, is_private},
     record::CallResult,
@@ -24,8 +24,8 @@ use super::{
 use crate::{
     failures::Failures,
     nodes::KnownNodes,
+    objects,
     outcome::{Outcome, UnknownReason, Verdict, request},
-    services::cluster_ip,
 };
 
 /// Stands for the address of a machine outside, which asks for the node's by ARP or NDP.
@@ -42,6 +42,8 @@ pub enum AnswerBasis {
 pub struct Answer {
     pub verdict: Verdict,
     pub basis: AnswerBasis,
+    /// `None` if the call has no backend for them to judge.
+    pub policy: Option<PolicyVerdict>,
     /// Its port is 0.
     pub client: NamedEndpoint,
     /// When the snapshot of the client's node was taken.
@@ -76,6 +78,8 @@ pub enum PathEnd {
         is_outside_pod_network: bool,
     },
     Fails(Prediction),
+    /// The model shows no failure, and the objects do. A finding says which.
+    Declared,
     Unknown(Place, UnknownReason),
 }
 
@@ -116,11 +120,28 @@ impl KnownNodes {
             call.intent.is_service |= self.is_cluster_ip(&world, call.tuple.destination());
         }
 
-        let (mut paths, mut failures) = (Vec::new(), Failures::default());
+        let (mut paths, mut failures, mut policies) = (Vec::new(), Failures::default(), Vec::new());
         for outcome in calls.iter().flat_map(|call| self.outcomes_of_question(&world, call)) {
             let flow = FlowId(paths.len() as u64 + 1);
             failures.add(self, &world, &outcome, Severity::Error, Some(flow));
-            paths.push(self.describe(&world, &outcome, flow));
+            let path = paths.push_mut(self.describe(&world, &outcome, flow));
+            policies.extend(self.policies(&outcome));
+            if let Some((fault, fails)) = self.objection(&outcome) {
+                let severity = if fails { Severity::Error } else { Severity::Warning };
+                failures.add_declared(
+                    self.declared(outcome.call.node, fault, severity, Some(self.ends_of(&outcome))),
+                    Some(flow),
+                );
+                if fails {
+                    (path.verdict, path.end) = (Verdict::Blocked, PathEnd::Declared);
+                }
+            }
+            for fault in self.stale_state(&outcome) {
+                failures.add_declared(
+                    self.declared(outcome.call.node, fault, Severity::Warning, None),
+                    None,
+                );
+            }
         }
         let first = destinations.first();
         let address = client
@@ -137,6 +158,7 @@ impl KnownNodes {
         Ok(Answer {
             verdict: Verdict::of_all(paths.iter().map(|it| it.verdict)),
             basis: AnswerBasis::Predicted,
+            policy: objects::overall(policies),
             client: NamedEndpoint { at, name: client.name.clone() },
             time: self.all[calls[0].node].time,
             has_several_nodes: self.all.len() > 1,
@@ -154,7 +176,7 @@ impl KnownNodes {
             .directory()
             .service_at(called.socket(), called.proto.0)
             .filter(|it| it.origin == FactOrigin::Api);
-        by_api.is_some_and(|it| cluster_ip(it, address.is_ipv6()) == Some(address))
+        by_api.is_some_and(|it| it.cluster_ip(address.is_ipv6()) == Some(address))
             || (world.has_service_chain_for(address) && self.owner_of(address).is_none())
     }
 
@@ -170,7 +192,7 @@ impl KnownNodes {
         };
         let service = self.directory().service_at(to.socket(), to.proto.0);
         let is_cluster_ip =
-            service.is_some_and(|it| cluster_ip(it, to.address.is_ipv6()) == Some(to.address));
+            service.is_some_and(|it| it.cluster_ip(to.address.is_ipv6()) == Some(to.address));
         let entry = match self.owner_of(to.address) {
             Some(ns) => Some(ns.root()),
             // No machine outside routes a cluster IP, so the client is a node that has lost its address.

@@ -61,7 +61,10 @@ impl Question {
 }
 
 /// The pods that a name stands for, the ready ones first. A pod goes before a service of its name.
-fn pods_of<'a>(directory: &'a Directory, name: &Target) -> Result<Vec<&'a Pod>, QuestionError> {
+pub(super) fn pods_of<'a>(
+    directory: &'a Directory,
+    name: &Target,
+) -> Result<Vec<&'a Pod>, QuestionError> {
     let as_pod =
         |query: &Query| directory.qualify(&Target::Pod(Query { port: None, ..query.clone() }));
     let qualified = match name {

@@ -14,7 +14,7 @@ use super::{
     error::QuestionError,
     question::{End, Question},
 };
-use crate::{nodes::KnownNodes, services::cluster_ip};
+use crate::nodes::KnownNodes;
 
 /// Of a workload's or a headless service's pods, this many are asked about.
 const MAX_DESTINATIONS: usize = 64;
@@ -80,7 +80,7 @@ impl KnownNodes {
                     .collect());
             }
             // A machine outside calls an external or a load balancer's address, if the service has one.
-            let is_cluster_ip = |it: IpAddr| cluster_ip(service, it.is_ipv6()) == Some(it);
+            let is_cluster_ip = |it: IpAddr| service.cluster_ip(it.is_ipv6()) == Some(it);
             let external = service
                 .addresses
                 .iter()
@@ -138,9 +138,9 @@ impl KnownNodes {
         let named: Vec<_> = given.iter().filter_map(|(port, proto)| port.zip(*proto)).collect();
         let is_named = !named.is_empty();
         let mut offered = if is_named { named } else { self.offered_at(address) };
-        offered.retain(|(_, proto)| question.proto.is_none_or(|it| it == *proto));
-        if let (true, Some(proto), []) = (is_named, question.proto, &offered[..]) {
-            return Err(QuestionError::OtherProtocol { to: question.to_text(), proto });
+        // A call with the wrong protocol is a fault to explain, so its port stays on offer.
+        if !is_named || offered.iter().any(|(_, proto)| question.proto == Some(*proto)) {
+            offered.retain(|(_, proto)| question.proto.is_none_or(|it| it == *proto));
         }
         let mut numbers: Vec<_> = offered.iter().map(|(port, _)| *port).collect();
         numbers.sort();

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use tracer_model::{
-    cluster::{TargetError, Unresolved},
+    cluster::{ObjectName, TargetError, Unresolved},
     net::{Endpoint, Proto},
 };
 
@@ -48,14 +48,24 @@ pub enum QuestionError {
     NoSuchNode { name: String, known: String },
     #[error("{to} needs a port, as in {example}{}", if ports.is_empty() { String::new() } else { format!("; it has {}", ports.join(", ")) })]
     NoPort { to: String, example: String, ports: Vec<String> },
-    #[error("{to} has no {proto} port; leave --proto out, or give another port")]
-    OtherProtocol { to: String, proto: Proto },
     #[error("{client} and {to} have no IP family in common; give addresses of one family")]
     Family { client: String, to: String },
     #[error(
         "{0} is no service or pod that is known, and looking it up takes a DNS query. Add --call, or give its address"
     )]
     NeedsLookup(String),
+    #[error(
+        "{0} is no service or pod of the objects, and policies go by addresses; give the address that it stands for"
+    )]
+    NeedsAddress(String),
+    #[error(
+        "svc/{0} is an ExternalName service, and policies go by addresses; give the address of its externalName"
+    )]
+    Alias(ObjectName),
+    #[error(
+        "{0} is in none of the manifests; check the name and its namespace (-n), or add its file with --objects"
+    )]
+    NotInManifests(String),
     #[error(
         "{0} is no pod or node that is known, so no call can be made from it; leave --call out, or run viptrace there"
     )]

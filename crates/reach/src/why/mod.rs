@@ -2,9 +2,10 @@
 //!
 //! `question` parses the two ends, and `client` and `destination` find them on the known nodes. `answer` simulates the
 //! call, and `steps` puts each path as a trace would. `plan` says which calls `--call` makes, and `observed` has what they
-//! did overrule the prediction.
+//! did overrule the prediction. `by_objects` answers from manifests, with no node.
 
 mod answer;
+mod by_objects;
 mod client;
 mod destination;
 mod error;
@@ -14,6 +15,7 @@ mod question;
 mod steps;
 
 pub use answer::{Answer, AnswerBasis, BackendCalls, CallCounts, PathEnd, PredictedPath};
+pub use by_objects::{DeclaredCluster, ObjectAnswer};
 pub use client::{Client, ClientPlace};
 pub use error::QuestionError;
 pub use observed::TraceDigest;

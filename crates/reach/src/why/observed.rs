@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, io};
 use tracer_analysis::{FlowEnds, Output, Summary, TracedPacket};
 use tracer_model::{
     facts::Facts,
-    finding::{Cause, Finding, FindingId, FlowId, Severity},
+    finding::{Cause, Finding, FindingId, FlowId, ObjectFault, Severity},
     net::Endpoint,
     record::{CallPurpose, CallResult, OwnCall},
 };
@@ -181,17 +181,59 @@ impl KnownNodes {
             finding.culprit = foreseen.and_then(|it| it.culprit.clone());
         }
 
-        // A handshake does not show what happens to a full segment, so there the prediction stands.
-        let is_of_length = |it: &Finding| matches!(&it.cause, Cause::Simulated(failure) if failure.length.is_some());
-        let is_untested = verdict.is_good() && predicted.findings.iter().any(is_of_length);
-        let is_unexplained =
-            verdict.is_failure() && findings.iter().all(|it| it.severity == Severity::Info);
-        let mut next_id = trace.findings.iter().map(|it| it.id.0).max().unwrap_or(0)..;
+        // The trace may have been too short for the API server to answer.
+        for finding in findings.iter_mut().filter(|it| it.object.is_none()) {
+            let backend = |it: &Finding| it.ends().map(|[.., backend]| backend.at);
+            let is_same = |it: &&Finding| {
+                it.severity == Severity::Error
+                    && backend(it) == backend(finding)
+                    && (finding.culprit.is_none() || finding.culprit == it.culprit)
+            };
+            finding.object =
+                predicted.findings.iter().find(is_same).and_then(|it| it.object.clone());
+        }
         for finding in predicted
             .findings
             .iter()
-            .filter(|it| is_unexplained || (is_untested && is_of_length(it)))
+            .filter(|it| verdict.is_good() || it.severity < Severity::Error)
         {
+            let fault = match finding.object.as_deref() {
+                Some(ObjectFault::PolicyDenies(denial)) if !denial.varies_by_cni => {
+                    ObjectFault::PassesDenied(denial.clone())
+                }
+                Some(ObjectFault::PassesDenied(_)) if !verdict.is_good() => continue,
+                Some(fault) if finding.severity < Severity::Error => fault.clone(),
+                _ => continue,
+            };
+            if findings
+                .iter()
+                .all(|it| it.object.as_ref().and_then(|own| own.subject()) != fault.subject())
+            {
+                let id = FindingId(
+                    trace.findings.iter().chain(&findings).map(|it| it.id.0).max().unwrap_or(0) + 1,
+                );
+                findings.push(Finding {
+                    id,
+                    ..self.declared(
+                        0,
+                        fault,
+                        Severity::Warning,
+                        finding.ends().map(|all| all.map(Clone::clone)),
+                    )
+                });
+            }
+        }
+
+        // A handshake does not show what happens to a full segment, so there the prediction stands.
+        let is_of_length = |it: &Finding| matches!(&it.cause, Cause::Simulated(failure) if failure.length.is_some());
+        let is_untested = verdict.is_good() && predicted.findings.iter().any(is_of_length);
+        let is_unexplained = verdict.is_failure()
+            && findings.iter().all(|it| it.severity == Severity::Info || it.witness.is_none());
+        let mut next_id =
+            trace.findings.iter().chain(&findings).map(|it| it.id.0).max().unwrap_or(0)..;
+        for finding in predicted.findings.iter().filter(|it| {
+            (is_unexplained && it.severity == Severity::Error) || (is_untested && is_of_length(it))
+        }) {
             let id = FindingId(next_id.nth(1).unwrap_or_default());
             findings.push(Finding { id, flows: Vec::new(), ..finding.clone() });
         }

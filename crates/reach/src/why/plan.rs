@@ -7,11 +7,7 @@ use tracer_model::{
 };
 
 use super::{answer::Answer, error::QuestionError};
-use crate::{
-    nodes::KnownNodes,
-    outcome::Verdict,
-    services::{backends, port_at},
-};
+use crate::{nodes::KnownNodes, outcome::Verdict};
 
 const MAX_TO_DESTINATIONS: usize = 32;
 const MAX_DIRECT: usize = 32;
@@ -57,10 +53,10 @@ impl KnownNodes {
     /// The ready endpoints of the service that is called there.
     pub fn backends_at(&self, called: Endpoint) -> Vec<Endpoint> {
         let service = self.all.iter().find_map(|node| node.facts.service_at(called));
-        let port = service.and_then(|it| port_at(it, called));
+        let port = service.and_then(|it| it.port_at(called));
         service
             .zip(port)
-            .map(|(service, port)| backends(service, port, called.address.is_ipv6()))
+            .map(|(service, port)| service.backends(port, called.address.is_ipv6()))
             .unwrap_or_default()
     }
 

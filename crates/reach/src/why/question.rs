@@ -98,6 +98,11 @@ impl Question {
         .collect()
     }
 
+    /// TO's port, if TO is a node by its name.
+    pub fn node_port(&self) -> Option<u16> {
+        if let End::Node(_, port) = self.to { port } else { None }
+    }
+
     /// The same question, with the address that its host name stands for.
     pub fn resolved_to(&self, address: IpAddr) -> Self {
         let port = self.host.as_ref().and_then(|it| it.port);

@@ -14,11 +14,14 @@ pub mod top;
 mod wording;
 
 pub use escape::write_json;
-pub use json::{AuditFields, Json, loss_name, write_answer_json, write_cluster_audit_json};
+pub use json::{
+    AuditFields, Json, loss_name, write_answer_json, write_cluster_audit_json,
+    write_object_answer_json,
+};
 pub use quiet::Quiet;
 pub use report::{Document, Report};
 pub use stream::{json_stream, text_stream};
-pub use text::{Text, write_answer, write_audit, write_cluster_audit};
+pub use text::{Text, write_answer, write_audit, write_cluster_audit, write_object_answer};
 pub use wording::{
     CulpritKind, CulpritText, RemedyText, culprit_and_remedy, list, message_and_fix, notice,
     unseen_xdp,

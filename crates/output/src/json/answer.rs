@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use serde_json::json;
 use tracer_analysis::Output;
-use tracer_reach::{Answer, CallCounts, PredictedPath, PredictedStep};
+use tracer_model::finding::PolicyVerdict;
+use tracer_reach::{Answer, AnswerBasis, CallCounts, ObjectAnswer, PredictedPath, PredictedStep};
 
 use super::{AsString, Json, JsonEnd, JsonTuple, ObjectWriter, instant};
-use crate::wording::verdicts;
+use crate::wording::{policies, verdicts};
 
 /// After `--call`, the trace's own events come before, and the predicted ones are left out.
 pub fn write_answer_json(out: impl Write, answer: &Answer) -> io::Result<()> {
@@ -40,8 +41,8 @@ pub fn write_answer_json(out: impl Write, answer: &Answer) -> io::Result<()> {
     ObjectWriter::begin(&mut json.out, "verdict")?
         .field("verdict", answer.verdict)?
         .field("basis", answer.basis)?
-        // NetworkPolicy objects are not read.
-        .field("policy", "unknown")?
+        .field("policy", policy(answer.policy.as_ref()))?
+        .maybe("policy_message", answer.policy.as_ref().map(policies::verdict))?
         .field("message", verdicts::verdict(answer))?
         .field("client", JsonEnd::of(&answer.client, false))?
         .field("predicted", Vec::from_iter(paths))?
@@ -49,6 +50,37 @@ pub fn write_answer_json(out: impl Write, answer: &Answer) -> io::Result<()> {
         .maybe("unresolved", answer.unresolved.as_ref())?
         .end()?;
     json.out.flush()
+}
+
+pub fn write_object_answer_json(out: impl Write, answer: &ObjectAnswer) -> io::Result<()> {
+    let mut json = Json::new(out);
+    answer.findings.iter().try_for_each(|it| json.finding(it))?;
+    let calls = answer.calls.iter().map(|(call, verdict)| {
+        json!({
+            "server": policies::end(&call.server),
+            "proto": AsString(call.proto),
+            "port": call.port,
+            "policy": policy(Some(verdict)),
+            "message": policies::verdict(verdict),
+        })
+    });
+    ObjectWriter::begin(&mut json.out, "verdict")?
+        .field("verdict", answer.verdict)?
+        .field("basis", AnswerBasis::Predicted)?
+        .field("policy", policy(answer.policy.as_ref()))?
+        .maybe("policy_message", answer.policy.as_ref().map(policies::verdict))?
+        .field("message", verdicts::object_verdict(answer))?
+        .field("declared", Vec::from_iter(calls))?
+        .end()?;
+    json.out.flush()
+}
+
+fn policy(verdict: Option<&PolicyVerdict>) -> &'static str {
+    match verdict {
+        Some(PolicyVerdict::Allowed) => "allowed",
+        Some(PolicyVerdict::Denied(_)) => "denied",
+        Some(PolicyVerdict::Unknown(_)) | None => "unknown",
+    }
 }
 
 /// `earlier` is how many packets the paths before this one have.

@@ -38,13 +38,24 @@ struct JsonConcern {
     culprit: Option<CulpritText>,
     #[serde(skip_serializing_if = "Option::is_none")]
     remedy: Option<RemedyText>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    manifest: Option<String>,
 }
 
 impl JsonConcern {
     fn of(it: &Concern) -> Self {
-        let Wording { message, evidence, fix, culprit, remedy, .. } = concern(it);
+        let Wording { message, evidence, fix, culprit, remedy, manifest, .. } = concern(it);
         let evidence = evidence.into_iter().map(|(_, text)| text).collect();
-        Self { code: it.code(), severity: it.severity(), message, evidence, fix, culprit, remedy }
+        Self {
+            code: it.code(),
+            severity: it.severity(),
+            message,
+            evidence,
+            fix,
+            culprit,
+            remedy,
+            manifest,
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
     net::IpAddr,
 };
 
-pub use answer::write_answer_json;
+pub use answer::{write_answer_json, write_object_answer_json};
 pub use audit::{AuditFields, write_cluster_audit_json};
 use serde::{Serialize, Serializer};
 use serde_json::json;
@@ -357,7 +357,7 @@ impl<W: Write> Output for Json<W> {
         let evidence: Vec<_> = wording.evidence.iter().map(|(_, text)| text).collect();
         ObjectWriter::begin(&mut self.out, "finding")?
             .field("id", finding.id)?
-            .field("code", finding.cause.code())?
+            .field("code", finding.code())?
             .field("severity", finding.severity)?
             .field("basis", finding.basis)?
             .field("message", &wording.message)?
@@ -365,6 +365,7 @@ impl<W: Write> Output for Json<W> {
             .field("fix", &wording.fix)?
             .field("culprit", &wording.culprit)?
             .maybe("remedy", wording.remedy.as_ref())?
+            .maybe("manifest", wording.manifest.as_ref())?
             .field("node", &finding.seen_on)?
             .maybe("client", finding.ends().map(|[client, ..]| JsonEnd::of(client, false)))?
             .maybe("service", finding.ends().map(|[_, service, _]| JsonEnd::of(service, true)))?
@@ -379,7 +380,7 @@ impl<W: Write> Output for Json<W> {
     }
 
     fn resolved(&mut self, finding: &Finding, time: Time) -> io::Result<()> {
-        let (id, code, count) = (finding.id, finding.cause.code(), finding.flow_count);
+        let (id, code, count) = (finding.id, finding.code(), finding.flow_count);
         let time = instant(time);
         self.line("resolved", json!({ "id": id, "code": code, "time": time, "count": count }))
     }
@@ -426,9 +427,9 @@ impl<W: Write> Output for Json<W> {
         let backends = summary.backends.iter().map(|row| {
             json!({
                 "service": AsString(row.service),
-                "service_name": facts.name(row.service).map(AsString),
+                "service_name": facts.last_name(row.service).map(AsString),
                 "backend": AsString(row.backend),
-                "backend_name": facts.name(row.backend).map(AsString),
+                "backend_name": facts.last_name(row.backend).map(AsString),
                 "proto": AsString(row.service.proto),
                 "attempts": row.attempts(),
                 "answered": row.answered,
@@ -447,7 +448,7 @@ impl<W: Write> Output for Json<W> {
         let findings = summary.findings.iter().map(|finding| {
             json!({
                 "id": finding.id,
-                "code": finding.cause.code(),
+                "code": finding.code(),
                 "severity": finding.severity,
                 "message": describe(finding).message,
                 "flows": finding.flow_count,

@@ -19,7 +19,7 @@ pub(super) struct NamedAddress {
 
 impl NamedAddress {
     pub(super) fn new(at: Endpoint, facts: &Facts) -> Self {
-        let name = facts.name(at).map(clip).unwrap_or_default();
+        let name = facts.last_name(at).map(clip).unwrap_or_default();
         Self { address: at.to_string(), name, is_pod: is_a_pods(at, facts), at: Some(at) }
     }
 

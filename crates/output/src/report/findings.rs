@@ -57,9 +57,10 @@ fn card(finding: &Finding) -> io::Result<FindingCard> {
     }
     // Part of a command would be another command.
     wording.remedy.take_if(|it| it.commands.iter().any(|command| clip(command) != *command));
+    wording.manifest.take_if(|it| it.lines().any(|line| clip(line) != line));
     Ok(FindingCard {
         text: Transcript::of_finding(finding, &wording)?,
-        code: finding.cause.code(),
+        code: finding.code(),
         severity: finding.severity,
         inferred: finding.basis == Basis::Inferred,
         when: DisplayClock::default().span(finding),

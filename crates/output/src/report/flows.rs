@@ -126,7 +126,7 @@ impl ReportFlows {
         let chosen = order.into_iter().filter_map(|id| self.held.remove_entry(&id));
         let card = |(id, held): (FlowId, HeldFlow)| {
             let finding = findings.iter().find(|finding| finding.flows.contains(&id));
-            held.card(id, finding.map(|finding| (finding.severity, finding.cause.code())))
+            held.card(id, finding.map(|finding| (finding.severity, finding.code())))
         };
         let shown: Vec<_> = chosen.take(MAX_SHOWN).map(card).collect::<Result<_, _>>()?;
         Ok(Excerpt { more: summary.counts.flows.saturating_sub(shown.len() as u64), shown })

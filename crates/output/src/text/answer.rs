@@ -5,11 +5,13 @@ use std::io::{self, Write};
 use anstyle::Style;
 use tracer_analysis::StepKind;
 use tracer_model::{
-    finding::{Place, QuotedRule},
+    finding::{Finding, Place, PolicyUnknown, PolicyVerdict, QuotedRule, Remark},
     named::NamedEndpoint,
     net::Proto,
 };
-use tracer_reach::{Answer, BackendCalls, PredictedPath, PredictedStep, Verdict};
+use tracer_reach::{
+    Answer, AnswerBasis, BackendCalls, ObjectAnswer, PredictedPath, PredictedStep, Verdict,
+};
 
 use super::{
     finding,
@@ -17,7 +19,7 @@ use super::{
     path_lines::{TEXT_COLUMN, verb},
     rule::short_chain,
 };
-use crate::wording::{counted, describe, list, verdicts};
+use crate::wording::{counted, describe, list, policies, verdicts};
 
 /// Without `-v`, this many paths are shown step by step, and this many more get a line each.
 const FULL_PATHS: usize = 2;
@@ -47,19 +49,58 @@ pub fn write_answer(
         writeln!(page.out)?;
         write_calls(&mut page, answer, verbose)?;
     }
-    for finding in &answer.findings {
+    write_findings(&mut page, &answer.findings)?;
+    // With no API server there is nothing to add, and a denial has its finding.
+    if let Some(policy) = &answer.policy
+        && !matches!(
+            policy,
+            PolicyVerdict::Denied(_) | PolicyVerdict::Unknown(PolicyUnknown::NotRead)
+        )
+        && answer.findings.iter().all(|it| !it.remarks.contains(&Remark::Policies(policy.clone())))
+    {
+        page.line("policy: ", &policies::verdict(policy), PLAIN)?;
+    }
+    let prefix = format!("{} ({}): ", answer.verdict, answer.basis);
+    page.line("", &(prefix + &verdicts::verdict(answer)), style(answer.verdict))?;
+    page.out.flush()
+}
+
+pub fn write_object_answer(
+    out: impl Write,
+    answer: &ObjectAnswer,
+    colour: bool,
+    verbose: bool,
+) -> io::Result<()> {
+    let mut page = TextPage::new(out, colour);
+    let shown = if verbose { answer.calls.len() } else { BRIEF_PATHS };
+    for (call, verdict) in answer.calls.iter().take(shown) {
+        let word = match verdict {
+            PolicyVerdict::Allowed => "allowed",
+            PolicyVerdict::Denied(_) => "denied",
+            PolicyVerdict::Unknown(_) => "unknown",
+        };
+        page.line("policy: ", &format!("{}: {word}", policies::call(call)), PLAIN)?;
+    }
+    if let more @ 1.. = answer.calls.len().saturating_sub(shown) {
+        page.line("", &format!("and {}; -v shows all", counted(more as u64, "more backend")), DIM)?;
+    }
+    write_findings(&mut page, &answer.findings)?;
+    let prefix = format!("{} ({}): ", answer.verdict, AnswerBasis::Predicted);
+    page.line("", &(prefix + &verdicts::object_verdict(answer)), style(answer.verdict))?;
+    page.out.flush()
+}
+
+fn write_findings(page: &mut TextPage<impl Write>, findings: &[Finding]) -> io::Result<()> {
+    for finding in findings {
         finding::write_timeless(
-            &mut page,
+            page,
             finding.severity,
-            finding.cause.code(),
+            finding.code(),
             &describe(finding),
             Some(finding),
         )?;
     }
-    page.gap()?;
-    let prefix = format!("{} ({}): ", answer.verdict, answer.basis);
-    page.line("", &(prefix + &verdicts::verdict(answer)), style(answer.verdict))?;
-    page.out.flush()
+    page.gap()
 }
 
 fn write_paths(

@@ -40,7 +40,7 @@ impl ShownFinding {
     pub(super) fn of(finding: &Finding, wording: &Wording) -> Self {
         Self {
             id: finding.id,
-            code: finding.cause.code(),
+            code: finding.code(),
             culprit: finding.culprit.clone(),
             fix: wording.fix.clone(),
             evidence: wording.evidence.iter().map(|(_, text)| text.clone()).collect(),
@@ -49,7 +49,7 @@ impl ShownFinding {
 
     /// Whether what was printed still stands. A culprit that has been replaced does not.
     fn holds_for(&self, finding: &Finding) -> bool {
-        (self.id, self.code) == (finding.id, finding.cause.code())
+        (self.id, self.code) == (finding.id, finding.code())
             && finding.withdraws.is_none()
             && (self.culprit.is_none() || self.culprit == finding.culprit)
     }
@@ -63,7 +63,7 @@ pub(super) fn write(
     above: Option<ShownFinding>,
 ) -> io::Result<()> {
     let above = above.filter(|it| it.holds_for(finding));
-    let title = title(finding.severity, finding.cause.code(), wording, Some(finding));
+    let title = title(finding.severity, finding.code(), wording, Some(finding));
     page.gap()?;
     if let Some(code) = finding.withdraws {
         let text = format!(
@@ -129,13 +129,19 @@ fn write_advice(
     wording: &Wording,
     is_searched: bool,
 ) -> io::Result<()> {
-    if let Some(culprit) = wording.culprit.as_ref().filter(|_| is_searched) {
+    if let Some(culprit) =
+        wording.culprit.as_ref().filter(|_| is_searched && !wording.is_culprit_told)
+    {
         page.line(" cause: ", &culprit.text, BOLD)?;
     }
     page.line("   fix: ", &wording.fix, BOLD)?;
     if let Some(remedy) = &wording.remedy {
         page.line("   run: ", &format!("as root on {}", remedy.node), PLAIN)?;
         remedy.commands.iter().try_for_each(|command| page.command(command))?;
+    }
+    if let Some(manifest) = &wording.manifest {
+        page.line(" apply: ", "with kubectl apply -f", PLAIN)?;
+        manifest.lines().try_for_each(|line| page.command(line))?;
     }
     Ok(())
 }
@@ -146,7 +152,7 @@ pub(super) fn write_resolved(
     time: Time,
     clock: &DisplayClock,
 ) -> io::Result<()> {
-    let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
+    let (code, flows) = (finding.code(), counted(finding.flow_count, "flow"));
     let [time, first, last] =
         [time, finding.first_seen, finding.last_seen].map(|it| clock.show(it));
     page.gap()?;

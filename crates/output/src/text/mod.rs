@@ -26,7 +26,7 @@ use path_lines::PathLines;
 use repeats::{FlowFolds, FoldAction, HeldLines};
 
 use crate::wording::{Wording, describe, neighbour_message, resolution_protocol, target_change};
-pub use answer::write_answer;
+pub use answer::{write_answer, write_object_answer};
 pub use audit::{write_audit, write_cluster_audit};
 pub(crate) use clock::DisplayClock;
 pub(crate) use fold::PacketFolds;

@@ -56,7 +56,7 @@ pub(super) fn write(
         return Ok(());
     }
     for finding in summary.findings.iter().filter(|finding| finding.severity > Severity::Info) {
-        let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
+        let (code, flows) = (finding.code(), counted(finding.flow_count, "flow"));
         let (span, message) = (clock.span(finding), describe(finding).message);
         let text = format!("{}[{code}] in {flows}, {span}: {message}", finding.severity);
         page.line("", &text, style(finding.severity))?;
@@ -70,7 +70,8 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
     rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts())));
     rows.truncate(MAX_ROWS);
     rows.sort_by_key(|row| (row.service, row.backend));
-    let named = |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
+    let named =
+        |at: Endpoint| facts.last_name(at).map_or(at.to_string(), |name| format!("{at} {name}"));
     let mut lines = Vec::new();
     let mut service = None;
     for row in rows {

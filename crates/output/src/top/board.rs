@@ -108,8 +108,9 @@ impl Board {
     }
 
     fn note_summary(&mut self, summary: &Summary, facts: &Facts) {
-        let named =
-            |at: Endpoint| facts.name(at).map_or(at.to_string(), |name| format!("{name} {at}"));
+        let named = |at: Endpoint| {
+            facts.last_name(at).map_or(at.to_string(), |name| format!("{name} {at}"))
+        };
         let mut earlier = std::mem::take(&mut self.rows);
         for counts in &summary.backends {
             let key = (counts.service, counts.backend);

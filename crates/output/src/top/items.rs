@@ -122,7 +122,7 @@ pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
     findings.sort_by_key(|it| (it.resolved.is_some(), Reverse((it.severity, it.id))));
     let item = |finding: &Finding| {
         let state = finding.resolved.map_or(finding.severity.to_string(), |_| "resolved".into());
-        let (code, flows) = (finding.cause.code(), counted(finding.flow_count, "flow"));
+        let (code, flows) = (finding.code(), counted(finding.flow_count, "flow"));
         Item {
             selected: SelectedItem::Finding(finding.id),
             cells: vec![format!("{state}[{code}] in {flows}: {}", describe(finding).message)],
@@ -138,7 +138,7 @@ pub(super) fn flows(board: &Board, of: SelectedItem, search: &str) -> Vec<Item> 
     let item = |(id, flow): (_, &BoardFlow)| {
         let finding = flow.finding.and_then(|id| board.findings.get(&id));
         let outcome = match finding {
-            Some(finding) => finding.cause.code().to_string(),
+            Some(finding) => finding.code().to_string(),
             None if flow.is_answered => "answered".to_owned(),
             None => "no answer seen".to_owned(),
         };

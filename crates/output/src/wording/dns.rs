@@ -1,7 +1,7 @@
 //! What a resolver answers, or does not.
 
 use tracer_model::{
-    finding::Witness,
+    finding::{FailedLookup, Witness},
     packet::{Dns, Rcode},
 };
 
@@ -49,21 +49,23 @@ impl Draft<'_> {
         self,
         misses: u64,
         lookups: u64,
-        (made, found): &(String, Option<String>),
+        (made, found): &(String, String),
     ) -> Self {
-        let spent = if lookups == 0 {
-            String::new()
-        } else {
-            format!(" in {}", counted(lookups, "lookup"))
-        };
-        let draft = self
-            .question_told()
+        self.question_told()
             .outcome_told()
-            .message(format!("search paths cost {}{spent}", counted(misses, "NXDOMAIN answer")))
-            .fix("this is harmless but slow: end outside names with a dot, or lower ndots in the pod's dnsConfig");
-        match found {
-            Some(found) => draft.seen(format!("{made} was tried before {found} was found")),
-            None => draft.seen(format!("{made} was one of the names tried")),
-        }
+            .message(format!("search paths cost {} in {}", counted(misses, "NXDOMAIN answer"), counted(lookups, "lookup")))
+            .seen(format!("{made} was tried before {found} was found"))
+            .fix("this is harmless but slow: end outside names with a dot, or lower ndots in the pod's dnsConfig")
+    }
+
+    pub(super) fn name_not_found(self, FailedLookup { name, search }: &FailedLookup) -> Self {
+        let Witness { client, service, .. } = self.witness;
+        let client =
+            client.name.as_ref().map_or(client.at.address.to_string(), ToString::to_string);
+        self.question_told()
+            .message(format!("{client} looked up {name}, which does not exist"))
+            .seen(format!("{service} answered NXDOMAIN to every name that was tried"))
+            .seen((!search.is_empty()).then(|| format!("the search path is {}", search.join(" "))))
+            .fix("correct the name, or make the service or the record that it should have; a program that only probes for it needs nothing")
     }
 }

@@ -24,9 +24,13 @@ pub(crate) enum EvidenceLabel {
     Call,
     /// What packets did.
     Seen,
-    /// A sysctl, route or interface of the node, or an object of the cluster.
+    /// A sysctl, route or interface of the node, or a service's endpoints.
     Node,
     Rule,
+    /// A field of one of Kubernetes' objects.
+    Object,
+    /// What the network policies say.
+    Policy,
     /// What else is worth knowing, or could explain it.
     Also,
 }
@@ -38,6 +42,10 @@ pub(crate) struct Wording {
     pub fix: String,
     pub culprit: Option<CulpritText>,
     pub remedy: Option<RemedyText>,
+    /// YAML for `kubectl apply`: the narrowest policies that would allow the call.
+    pub manifest: Option<String>,
+    /// The message and the evidence say all that the culprit does.
+    pub is_culprit_told: bool,
     /// The witness was seen to be dropped, or the cause was read from the node.
     pub(super) is_seen: bool,
 }

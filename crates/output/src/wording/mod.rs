@@ -17,8 +17,10 @@ mod in_pod;
 mod nat;
 mod neighbours;
 mod nodes;
+mod objects;
 mod ovs;
 mod patterns;
+pub(crate) mod policies;
 mod programs;
 mod reasons;
 mod remarks;
@@ -28,6 +30,7 @@ mod seen_culprit;
 mod silence;
 mod simulated;
 mod sockets;
+mod stale;
 mod targets;
 #[cfg(test)]
 mod tests;
@@ -73,8 +76,14 @@ pub(crate) fn describe(finding: &Finding) -> Wording {
         (cause, Some(witness)) => describe_cause(cause, Draft::new(finding, witness)).finish(),
         (_, None) => Wording::default(),
     };
+    // The cause's other explanations no longer apply.
+    wording
+        .evidence
+        .retain(|(label, _)| finding.object.is_none() || *label != draft::EvidenceLabel::Also);
     remarks::add(&mut wording, finding);
     culprit::add(&mut wording, finding);
+    objects::add(&mut wording, finding);
+    wording.evidence.sort_by_key(|(label, _)| *label);
     // A guess from silence can still turn out to be something else, so nobody should act on it yet.
     if matches!(finding.outcome, Some(Outcome::Waiting(_))) && !wording.is_seen {
         wording.fix.insert_str(0, "wait 3 s for this to be confirmed or corrected; if it stands, ");
@@ -159,6 +168,7 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         DnsFailure(rcode) => draft.dns_failure(*rcode),
         DnsIgnored { answered } => draft.dns_ignored(answered),
         SearchPath { misses, lookups, example } => draft.search_path(*misses, *lookups, example),
+        NameNotFound(lookup) => draft.name_not_found(lookup),
         KernelDrop(note) => draft.kernel_drop(note),
         MtuBlackHole { link, mtu } => draft.mtu_black_hole(link, *mtu),
         MtuGap { link, mtu, missing } => draft.mtu_gap(link, *mtu, *missing),
@@ -174,6 +184,10 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         }
         Predicted(prediction) => draft.predicted(Some(prediction)),
         OfCulprit(_, prediction) => draft.predicted(prediction.as_deref()),
-        NodeChanged { .. } | AddressNotAnnounced(_) | DuplicateAddress(_) | Simulated(_) => draft,
+        NodeChanged { .. }
+        | AddressNotAnnounced(_)
+        | DuplicateAddress(_)
+        | Simulated(_)
+        | Declared(..) => draft,
     }
 }

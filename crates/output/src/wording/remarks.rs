@@ -41,6 +41,8 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
             }
             Remark::Xdp { link, program, drops } => wording.add(Also, programs::unseen_xdp(link, program, *drops)),
             Remark::Differs(it) => wording.add(Also, super::failure::difference(it)),
+            Remark::Policies(verdict) => super::policies::add_remark(wording, verdict),
+            Remark::ClusterDns(dns) => wording.add(Also, format!("this nameserver is not the cluster's DNS service, which is {dns}")),
             Remark::MissedProbe => {
                 wording.fix.insert_str(0, "trace the call again; if no drop shows then either, ");
                 wording.add(Also, "the kernel skipped a probe at that moment, so the packet may have been dropped unseen".to_owned());
@@ -68,7 +70,6 @@ pub(super) fn add(wording: &mut Wording, finding: &Finding) {
         wording.add(Also, text);
     }
     wording.evidence.splice(..0, arrivals);
-    wording.evidence.sort_by_key(|(label, _)| *label);
 }
 
 fn add_route(wording: &mut Wording, choice: &RouteChoice) {

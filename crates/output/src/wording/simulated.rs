@@ -4,6 +4,7 @@ use tracer_model::{
     cluster::ServiceEndpoint,
     finding::{Failure, FailureDetail, Finding, Place, Prediction, SimulatedFailure},
     net::Proto,
+    record::TrafficPolicy,
 };
 use tracer_reach::{Obstacle, UnknownReason};
 
@@ -74,7 +75,7 @@ fn add_detail(
         .map(|it| it.name.as_ref().map_or(it.link.clone(), ToString::to_string));
     let culprit = |kind, text| Some(CulpritText { kind, node: finding.seen_on.clone(), pod, text });
     match detail {
-        FailureDetail::NoEndpoints { service, endpoints, is_local } => {
+        FailureDetail::NoEndpoints { service, endpoints, local_policy } => {
             let service = service.as_ref().map_or(called.to_string(), ToString::to_string);
             wording.culprit = culprit(
                 CulpritKind::Object,
@@ -84,7 +85,7 @@ fn add_detail(
                 wording,
                 &service,
                 endpoints,
-                *is_local,
+                *local_policy,
                 call.prediction.failure == Failure::NoRealServer,
             );
         }
@@ -142,7 +143,7 @@ fn no_endpoints(
     wording: &mut Wording,
     service: &str,
     endpoints: &[ServiceEndpoint],
-    is_local: bool,
+    local_policy: Option<TrafficPolicy>,
     is_ipvs: bool,
 ) {
     let named = |it: &ServiceEndpoint| {
@@ -156,12 +157,12 @@ fn no_endpoints(
     {
         wording.add(Node, format!("{label}: {all}"));
     }
-    (wording.message, wording.fix) = match (ready.is_empty(), is_local, is_ipvs) {
-        (false, true, _) => (
-            format!("{service} has no ready endpoint on this node, and its traffic policy is Local"),
+    (wording.message, wording.fix) = match (ready.is_empty(), local_policy, is_ipvs) {
+        (false, Some(policy), _) => (
+            format!("{service} has no ready endpoint on this node, and its {policy} is Local"),
             "run one of its pods on this node, or set that policy to Cluster".to_owned(),
         ),
-        (false, false, true) => (
+        (false, None, true) => (
             format!("IPVS has no real server for {service} on this node"),
             "see in the log of kube-proxy on this node why it has not written them".to_owned(),
         ),

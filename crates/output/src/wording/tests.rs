@@ -41,25 +41,12 @@ fn finding(cause: Cause, last_seen: LastSeen, outcome: Outcome) -> Finding {
         translators: Vec::new(),
     };
     Finding {
-        id: FindingId(1),
-        cause,
         severity: Severity::Error,
         basis: Basis::Inferred,
         witness: Some(witness),
         outcome: Some(outcome),
-        culprit: None,
-        seen_on: String::new(),
-        remarks: Vec::new(),
-        node: None,
-        flows: Vec::new(),
         flow_count: 1,
-        first_seen: Time(0),
-        last_seen: Time(0),
-        resolved: None,
-        same_as: None,
-        withdraws: None,
-        callee: tracer_model::finding::DestinationRank::Service,
-        capture: None,
+        ..Finding::new(FindingId(1), cause, Time(0))
     }
 }
 

@@ -1,13 +1,14 @@
 //! The verdicts of `why` and the proofs of `check`.
 
-use tracer_model::record::CallResult;
+use tracer_model::{finding::PolicyVerdict, record::CallResult};
 use tracer_reach::{
-    Answer, AnswerBasis, CallCounts, PathEnd, PredictedPath, Proof, ProofResult, Requirement,
-    Untested, Verdict,
+    Answer, AnswerBasis, CallCounts, ObjectAnswer, PathEnd, PredictedPath, Proof, ProofResult,
+    Requirement, Untested, Verdict,
 };
 
 use super::{
     draft::{counted, list},
+    policies,
     programs::errno,
     simulated::{doubt, failure},
 };
@@ -30,6 +31,7 @@ pub(crate) fn path_end(path: &PredictedPath, is_named: bool) -> String {
             let length = path.length.map(|it| format!("at {it} bytes, ")).unwrap_or_default();
             length + &failure(prediction, is_named)
         }
+        PathEnd::Declared => "by Kubernetes' objects, it gets no answer".to_owned(),
         PathEnd::Unknown(place, why) => doubt(place, why, is_named),
     }
 }
@@ -75,6 +77,27 @@ pub(crate) fn verdict(answer: &Answer) -> String {
             format!("{obstacle}. --call makes the call and traces it")
         }
         Verdict::Unknown => format!("the handshake was answered, but {obstacle}"),
+    }
+}
+
+/// The same, for `why --objects`.
+pub(crate) fn object_verdict(answer: &ObjectAnswer) -> String {
+    let (client, called) = (policies::end(&answer.client), &answer.called);
+    match (answer.verdict, &answer.policy) {
+        (Verdict::Blocked, _) => format!("by these objects, {client} cannot reach {called}"),
+        (Verdict::Partial, _) => {
+            format!("by these objects, {client} reaches only some backends of {called}")
+        }
+        (Verdict::Unknown, Some(unknown @ PolicyVerdict::Unknown(_))) => policies::verdict(unknown),
+        (Verdict::Unknown, Some(_)) => format!(
+            "the policies let {client} call {called}, whose pods may not listen with that protocol"
+        ),
+        (Verdict::Unknown, None) => format!(
+            "{called} has no selector and no EndpointSlice, so its backends are not known; add its slice"
+        ),
+        (Verdict::Leaves | Verdict::Reachable, _) => format!(
+            "these objects let {client} reach {called}. No node's datapath is part of this answer"
+        ),
     }
 }
 

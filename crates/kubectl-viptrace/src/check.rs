@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, stream};
 use tokio::sync::watch;
 use tracer_capture::{Limit, TraceId};
-use tracer_model::{cluster::Directory, filter::UsageError, record::OwnCall};
+use tracer_model::{filter::UsageError, record::OwnCall};
 use tracer_reach::{
     Audit, ClusterAudit, EchoTargets, KnownNode, KnownNodes, NodeOutline, NodePair, PairEchoes,
     partners,
@@ -40,7 +40,7 @@ struct ClusterCheck<'a> {
     args: &'a CheckArgs,
     launcher: Launcher,
     binaries: Binaries,
-    directory: Directory,
+    names: ClusterNames,
     shutdown: Shutdown,
     nodes: &'a [String],
     /// What each node answers on. It is `None` until that node has been read, or has failed.
@@ -68,11 +68,14 @@ pub(crate) async fn run(args: &CheckArgs) -> Result<Exit> {
     launcher.check_permissions().await?;
     launcher.is_quiet = true;
     let stream = recorder.as_ref().map_or(StdStream::Stdout, |it| it.target().stream_for_results());
+    let names = ClusterNames::start(&args.cluster, &Audit::services());
+    names.settled(&[]).await;
+    nodes.iter().take(USUAL_NODES).for_each(|node| names.cluster.follow_pods_on(node));
     let check = ClusterCheck {
         args,
         launcher,
         binaries: Binaries::load(&args.pods.binary)?,
-        directory: ClusterNames::start(&args.cluster, &Audit::services()).settled(&[]).await.0,
+        names,
         shutdown: Shutdown::on_signals()?,
         nodes: &nodes,
         targets: nodes.iter().map(|_| watch::Sender::new(None)).collect(),
@@ -181,8 +184,7 @@ impl ClusterCheck<'_> {
     }
 
     async fn read(&self, position: usize, pod: &TracerPod) -> Result<NodeOutline> {
-        let records =
-            self.launcher.records(pod, &SNAPSHOT.map(str::to_owned), &self.directory).await?;
+        let records = self.launcher.records(pod, &SNAPSHOT.map(str::to_owned), &self.names).await?;
         let mut recorder = self.recorder.borrow_mut();
         if let Ok(Some(open)) = &mut *recorder
             && let Err(error) =

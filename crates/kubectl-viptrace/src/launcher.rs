@@ -11,10 +11,7 @@ use futures_util::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt, api::PostParams};
 use tracer_capture::Reader;
-use tracer_model::{
-    cluster::Directory,
-    record::{Fact, Record},
-};
+use tracer_model::record::{Fact, Record};
 use tracer_terminal::console;
 use viptrace::cli::Exit;
 
@@ -23,6 +20,7 @@ use crate::{
     args::PodArgs,
     binary::Binaries,
     missing::MissingNodes,
+    names::ClusterNames,
     plan::{self, PlannedNode},
     pod::{self, remote},
     shutdown::Shutdown,
@@ -198,13 +196,19 @@ impl Launcher {
         &self,
         pod: &TracerPod,
         arguments: &[String],
-        names: &Directory,
+        names: &ClusterNames,
     ) -> Result<Vec<Record>> {
         let records = Reader::new(io::Cursor::new(self.run(pod, arguments).await?));
         let mut records =
             records.collect::<Result<Vec<_>, _>>().context("cannot read its snapshot")?;
         let time = records.first().map(Record::time).unwrap_or_default();
-        records.splice(..0, names.facts().map(|fact| Record::Fact(time, Fact::Cluster(fact))));
+        // The objects are taken after the snapshot, so that a node that is ahead of them cannot look stale.
+        records.splice(
+            ..0,
+            names.cluster.directory().facts().map(|fact| Record::Fact(time, Fact::Cluster(fact))),
+        );
+        let stale = tracer_reach::KnownNode::read(&records).and_then(|it| it.stale_services());
+        records.splice(..0, stale.map(|it| Record::Fact(time, Fact::StaleServices(it))));
         Ok(records)
     }
 

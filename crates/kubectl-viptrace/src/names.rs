@@ -68,7 +68,7 @@ impl ClusterNames {
         } else {
             None
         };
-        self.cluster.settle(targets).await;
+        self.cluster.settle().await;
         (self.cluster.directory(), unresolved)
     }
 
@@ -76,13 +76,8 @@ impl ClusterNames {
     pub(crate) fn feed(&self) -> FactFeed {
         let (sender, updates) = mpsc::channel();
         let mut state = lock(&self.state);
-        let directory = &state.directory;
-        let nodes = directory.nodes().cloned().map(ClusterFact::Node);
-        let services = directory.services().cloned().map(ClusterFact::Service);
-        let pods = directory.pods().cloned().map(ClusterFact::Pod);
         // The receiver is right here.
-        let _ =
-            nodes.chain(services).chain(pods).try_for_each(|fact| sender.send(fact).map_err(drop));
+        let _ = state.directory.facts().try_for_each(|fact| sender.send(fact).map_err(drop));
         state.feeds.push(sender);
         let (asked, told) = Default::default();
         FactFeed { cluster: self.cluster.clone(), updates, asked, told }

@@ -2,7 +2,7 @@
 //!
 //! With `--call`, the client's node makes the calls and traces them, while the others trace the backends.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use tokio::sync::{oneshot, watch};
 use tokio_util::{io::SyncIoBridge, sync::CancellationToken};
@@ -14,11 +14,11 @@ use tracer_model::{
     record::Record,
 };
 use tracer_reach::{ClientPlace, End, Question, QuestionError};
-use tracer_terminal::console;
+use tracer_terminal::{StdStream, console};
 use viptrace::cli::{
     Exit,
     recorder::Recorder,
-    why::{self, Evidence, usage},
+    why::{self, Evidence, objects, usage},
 };
 
 use crate::{
@@ -36,8 +36,15 @@ pub(crate) async fn run(args: &WhyArgs) -> Result<Exit> {
     let (question, capture) = (args.question.parse()?, args.question.snapshot.capture());
     let recorder = Recorder::new(&capture)?;
     let client = access::connect(&args.cluster).await?;
-    let (directory, unresolved) =
-        ClusterNames::start(&args.cluster, &question.targets()).settled(&question.targets()).await;
+    let names = ClusterNames::start(&args.cluster, &question.targets());
+    if let Some(port) = question.node_port() {
+        names.cluster.settle().await;
+        names.cluster.follow_node_port(port);
+    }
+    if !args.question.objects.is_empty() {
+        return by_objects(args, &question, &names).await;
+    }
+    let (directory, unresolved) = names.settled(&question.targets()).await;
     let preferred_namespace = directory.preferred_namespace().map(str::to_owned);
     let mut evidence = Evidence { preferred_namespace, unresolved, ..Evidence::default() };
     let client_node = question.client_node(&directory).map_err(|error| evidence.explain(error))?;
@@ -62,10 +69,8 @@ pub(crate) async fn run(args: &WhyArgs) -> Result<Exit> {
         let snapshots = ready.iter().map(async |(pod, _)| {
             Some((
                 *pod,
-                launcher.unless_failed(
-                    &pod.node,
-                    launcher.records(pod, &arguments, &directory).await,
-                )?,
+                launcher
+                    .unless_failed(&pod.node, launcher.records(pod, &arguments, &names).await)?,
             ))
         });
         let read;
@@ -75,7 +80,7 @@ pub(crate) async fn run(args: &WhyArgs) -> Result<Exit> {
             bail!("there is no answer without the client's node, {node}");
         }
         if args.question.call {
-            call(&launcher, &read, &question, &directory, &mut evidence).await
+            call(&launcher, &read, &question, &names, &mut evidence).await
         } else {
             Ok(())
         }
@@ -88,6 +93,26 @@ pub(crate) async fn run(args: &WhyArgs) -> Result<Exit> {
     let exit = why::show(&question, evidence, args.question.style(), stream)?;
     launcher.check_deleted()?;
     Ok(launcher.conclude(exit, nodes.len()))
+}
+
+/// It makes no pod.
+async fn by_objects(args: &WhyArgs, question: &Question, names: &ClusterNames) -> Result<Exit> {
+    let files = args.question.manifest_files()?;
+    let (directory, _) = names.settled(&[]).await;
+    let manifests = args.question.manifests(&files, directory.preferred_namespace())?;
+    for namespace in manifests.namespaces_of(&question.targets()) {
+        names.cluster.fetch_namespace(&namespace).await;
+    }
+    let (directory, _) = names.settled(&[]).await;
+    ensure!(
+        directory.cluster_policies().is_some(),
+        "the API server has not listed the cluster's policies; see that `kubectl get networkpolicies` works"
+    );
+    objects::show(
+        &objects::answer(question, &manifests, directory)?,
+        args.question.style(),
+        StdStream::Stdout,
+    )
 }
 
 /// The client's first. What is wrong with TO is found here, before any pod is made.
@@ -139,7 +164,7 @@ async fn call(
     launcher: &Launcher,
     pods: &[&TracerPod],
     question: &Question,
-    names: &Directory,
+    names: &ClusterNames,
     evidence: &mut Evidence,
 ) -> Result<()> {
     let (position, arguments, ends) = plan_call(question, evidence)?;

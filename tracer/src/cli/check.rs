@@ -44,8 +44,13 @@ pub(super) fn run(args: &Args) -> anyhow::Result<Exit> {
         tracer_collect::live::require_privileges()?;
     }
     let (kubeconfig, context) = (args.cluster.kubeconfig.clone(), args.cluster.context.clone());
-    let request =
-        ReadRequest { kubeconfig, context, targets: Audit::services(), needs_targets: false };
+    let request = ReadRequest {
+        kubeconfig,
+        context,
+        targets: Audit::services(),
+        is_whole_node: true,
+        ..ReadRequest::default()
+    };
     let reading = NodeReading::take(&request, Arc::new(|line| console::tell(&line)))?;
     let traces = Vec::from_iter(recorder.iter().map(|_| reading.records().collect()));
     let stream = Recorder::write_all(recorder, &traces)?;

@@ -6,16 +6,19 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tracer_collect::{
-    NodeReading, ReadRequest,
+    ClusterReading, NodeReading, ReadRequest,
     call::{Caller, IdentityMismatch, LookupSource, PlannedCall},
+    has_pods,
     live::{Notify, require_privileges},
 };
 use tracer_model::{
+    cluster::Directory,
     net::{Endpoint, Proto},
     record::{OwnCall, Record},
 };
+use tracer_objects::Manifests;
 use tracer_reach::{Client, ClientPlace, KnownNodes, Question, QuestionError};
 use tracer_terminal::console;
 
@@ -34,24 +37,64 @@ pub(super) fn notify_once() -> Notify {
 pub(super) fn gather(args: &Args, question: &Question) -> Result<Evidence> {
     require_privileges().context("to answer from a snapshot instead, give it with -r")?;
     args.kernel.apply()?;
-    let request = ReadRequest {
-        kubeconfig: args.cluster.kubeconfig.clone(),
-        context: args.cluster.context.clone(),
-        targets: question.targets(),
-        // A host name need not be a service's.
-        needs_targets: question.host.is_none(),
-    };
-    let reading = NodeReading::take(&request, notify_once())?;
-    let mut evidence = Evidence {
-        traces: vec![reading.records().collect()],
-        has_calls: args.question.call,
-        preferred_namespace: reading.preferred_namespace.clone(),
-        unresolved: reading.unresolved.clone(),
-    };
+    // A host name need not be a service's.
+    let reading = NodeReading::take(
+        &ReadRequest { needs_targets: question.host.is_none(), ..request(args, question) },
+        notify_once(),
+    )?;
+    let mut evidence = Evidence { has_calls: args.question.call, ..evidence(&reading) };
     if args.question.call {
         evidence.traces = vec![call(args, question, &reading, &evidence)?];
     }
     Ok(evidence)
+}
+
+fn request(args: &Args, question: &Question) -> ReadRequest {
+    let (kubeconfig, context) = (args.cluster.kubeconfig.clone(), args.cluster.context.clone());
+    ReadRequest {
+        kubeconfig,
+        context,
+        targets: question.targets(),
+        node_port: question.node_port(),
+        ..ReadRequest::default()
+    }
+}
+
+fn evidence(reading: &NodeReading) -> Evidence {
+    Evidence {
+        traces: vec![reading.records().collect()],
+        has_calls: false,
+        preferred_namespace: reading.preferred_namespace.clone(),
+        unresolved: reading.unresolved.clone(),
+    }
+}
+
+/// What manifests are laid over: this node if it is one, or else whatever the API server has.
+pub(super) fn surroundings(
+    args: &Args,
+    question: &Question,
+    manifests: &Manifests,
+) -> Result<(Option<Evidence>, Directory)> {
+    let namespaces = manifests.namespaces_of(&question.targets());
+    let request = ReadRequest { namespaces, ..request(args, question) };
+    if require_privileges().is_ok() && has_pods() {
+        args.kernel.apply()?;
+        return Ok((
+            Some(evidence(&NodeReading::take(&request, notify_once())?)),
+            Directory::default(),
+        ));
+    }
+    let reading = ClusterReading::start(
+        &ReadRequest { api_only: true, ..request },
+        std::iter::empty(),
+        notify_once(),
+    )?;
+    let directory = reading.directory();
+    ensure!(
+        !reading.has_api() || directory.cluster_policies().is_some(),
+        "the API server has not answered, so the cluster's own policies are not known; to answer from the manifests alone, add --no-cluster"
+    );
+    Ok((None, directory))
 }
 
 fn call(

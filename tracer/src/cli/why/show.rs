@@ -7,10 +7,11 @@ use tracer_analysis::{DriverOptions, Output, TracedPacket};
 use tracer_model::{
     cluster::Unresolved,
     facts::Facts,
-    finding::{Finding, FlowId},
+    finding::{Code, Finding, FlowId, Remark},
     record::{Fact, LostEvents, OwnCall, Record, Start},
     time::Time,
 };
+use tracer_objects::Manifests;
 use tracer_reach::{Answer, KnownNode, KnownNodes, Question, QuestionError, TraceDigest, Verdict};
 use tracer_replay::{RecordSource, ReplayMessage};
 use tracer_terminal::{
@@ -18,7 +19,7 @@ use tracer_terminal::{
     results::{self, OutputFormat, OutputStyle},
 };
 
-use super::usage;
+use super::{objects, usage};
 use crate::cli::exit::Exit;
 
 /// Without `-v`, this many of the calls are shown step by step.
@@ -94,32 +95,74 @@ pub fn show(
     stream: StdStream,
 ) -> Result<Exit> {
     let nodes = evidence.nodes()?;
-    let predicted = nodes.client(question).and_then(|client| {
-        let destinations = if evidence.has_calls {
-            nodes.called_destinations()
-        } else {
-            nodes.destinations(question, &client)?
-        };
-        nodes.predict(question, &client, &destinations)
-    });
-    let mut answer = predicted.map_err(|error| evidence.explain(error))?;
+    let mut answer =
+        predict(question, &nodes, evidence.has_calls).map_err(|error| evidence.explain(error))?;
     if evidence.has_calls {
         answer = observe(question, &nodes, answer, &evidence.traces, style, stream)?;
     }
+    // Freeing a large node's rules takes a tenth of a second, and the program is about to end.
+    std::mem::forget((nodes, evidence));
+    write(&answer, style, stream)
+}
+
+/// The nodes' answer is given only where the objects allow the call, and nothing that they would change stops it on a node.
+pub(super) fn show_with_objects(
+    question: &Question,
+    evidence: &Evidence,
+    manifests: &Manifests,
+    style: OutputStyle,
+    stream: StdStream,
+) -> Result<Exit> {
+    let nodes = evidence.nodes()?;
+    let declared = objects::answer(question, manifests, nodes.directory().clone())?;
+    let may_be_changed = |finding: &Finding| {
+        finding.object.is_some()
+            || finding.code() == Code::NoEndpoints
+            || finding.remarks.iter().any(|it| matches!(it, Remark::Policies(_)))
+    };
+    match predict(question, &nodes, false) {
+        Ok(answer)
+            if declared.verdict.is_good()
+                && declared.findings.is_empty()
+                && !answer.findings.iter().any(may_be_changed) =>
+        {
+            write(&Answer { policy: declared.policy, ..answer }, style, stream)
+        }
+        _ => objects::show(&declared, style, stream),
+    }
+}
+
+fn predict(
+    question: &Question,
+    nodes: &KnownNodes,
+    has_calls: bool,
+) -> Result<Answer, QuestionError> {
+    let client = nodes.client(question)?;
+    let destinations = if has_calls {
+        nodes.called_destinations()
+    } else {
+        nodes.destinations(question, &client)?
+    };
+    nodes.predict(question, &client, &destinations)
+}
+
+fn write(answer: &Answer, style: OutputStyle, stream: StdStream) -> Result<Exit> {
     let out = results::writer(stream);
     let written = match style.format {
         OutputFormat::Text => {
-            tracer_output::write_answer(out, &answer, results::has_colour(stream), style.verbose)
+            tracer_output::write_answer(out, answer, results::has_colour(stream), style.verbose)
         }
-        OutputFormat::Json => tracer_output::write_answer_json(out, &answer),
+        OutputFormat::Json => tracer_output::write_answer_json(out, answer),
     };
-    // The exit status is the answer too, also for a reader that has gone.
+    conclude(written, answer.verdict)
+}
+
+/// The exit status is the answer too, also for a reader that has gone.
+pub(super) fn conclude(written: io::Result<()>, verdict: Verdict) -> Result<Exit> {
     written.or_else(
         |error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) },
     )?;
-    // Freeing a large node's rules takes a tenth of a second, and the program is about to end.
-    std::mem::forget((nodes, evidence));
-    Ok(match answer.verdict {
+    Ok(match verdict {
         Verdict::Reachable | Verdict::Leaves => Exit::Finished,
         Verdict::Blocked | Verdict::Partial => Exit::Finding,
         Verdict::Unknown => Exit::Unknown,

@@ -145,20 +145,28 @@ impl ControlPlane {
             objects::slice("default", "kubernetes", &[json!({"addresses": [self.address]})]);
         slice["ports"] = json!([{"name": "https", "port": 6443}]);
         self.create(&[slice])?;
-        let start = |program: &str, options: &[&str]| {
-            let mut command = self.netns.command(installed(&format!("bin/{program}"))?);
-            command
-                .current_dir(&self.directory)
-                .args(["--leader-elect=false", "--secure-port=0"])
-                .args(options);
-            command.arg("--kubeconfig").arg(self.kubeconfig(User::Admin, "default")?);
-            Daemon::start(&mut command, self.directory.path().join(program))
-        };
         let controllers =
             "--controllers=daemonset-controller,root-ca-certificate-publisher-controller";
-        let manager =
-            start("kube-controller-manager", &[controllers, "--root-ca-file=apiserver.crt"])?;
-        Ok([manager, start("kube-scheduler", &[])?])
+        let manager = self.start_component(
+            "kube-controller-manager",
+            &[controllers, "--root-ca-file=apiserver.crt"],
+        )?;
+        Ok([manager, self.start_component("kube-scheduler", &[])?])
+    }
+
+    /// Has the EndpointSlices of services with a selector written.
+    pub fn run_slice_controller(&self) -> Result<Daemon> {
+        self.start_component("kube-controller-manager", &["--controllers=endpointslice-controller"])
+    }
+
+    fn start_component(&self, program: &str, options: &[&str]) -> Result<Daemon> {
+        let mut command = self.netns.command(installed(&format!("bin/{program}"))?);
+        command
+            .current_dir(&self.directory)
+            .args(["--leader-elect=false", "--secure-port=0"])
+            .args(options);
+        command.arg("--kubeconfig").arg(self.kubeconfig(User::Admin, "default")?);
+        Daemon::start(&mut command, self.directory.path().join(program))
     }
 
     pub fn kill_api_server(&mut self) {
@@ -202,8 +210,17 @@ impl ControlPlane {
 
     /// `kubectl proxy`, which serves the API to anyone on 127.0.0.1:8001.
     pub fn start_proxy(&self) -> Result<Daemon> {
+        self.start_proxy_at(LOOPBACK)
+    }
+
+    pub(crate) fn start_proxy_at(&self, address: &str) -> Result<Daemon> {
         let mut command = self.netns.command(installed("bin/kubectl")?);
-        command.env("KUBECONFIG", self.kubeconfig(User::Admin, "default")?).arg("proxy");
+        command.env("KUBECONFIG", self.kubeconfig(User::Admin, "default")?).args([
+            "proxy",
+            "--accept-hosts=.*",
+            "--address",
+            address,
+        ]);
         let mut proxy = Daemon::start(&mut command, self.directory.path().join("proxy.log"))?;
         proxy.wait_until("kubectl proxy", |it| it.log().contains("Starting to serve"))?;
         Ok(proxy)

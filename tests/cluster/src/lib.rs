@@ -1,6 +1,6 @@
 //! Real Kubernetes components in throwaway namespaces, for viptrace's tests. It needs root.
 //!
-//! etcd, kube-apiserver, kube-proxy, kubectl and the CNI plugins come from the conda-forge prefix
+//! etcd, kube-apiserver, kube-proxy, kubectl, CoreDNS and the CNI plugins come from the conda-forge prefix
 //! that `VIPTRACE_K8S` names. containerd, runc, `cc`, `curl`, `openssl`, `tar`, iproute2 and
 //! util-linux come from `PATH`. Each part stops its processes and removes its files when dropped.
 //!
@@ -24,6 +24,7 @@
 mod cni;
 mod containerd;
 mod control_plane;
+mod coredns;
 mod cri;
 mod guest;
 mod image;
@@ -35,6 +36,7 @@ mod proxy;
 pub use cni::{CniBridge, CniPod};
 pub use containerd::Containerd;
 pub use control_plane::{ControlPlane, User};
+pub use coredns::CoreDns;
 pub use guest::GuestNode;
 pub use netns::Netns;
 pub use process::{Daemon, wait_for};

@@ -113,5 +113,5 @@ pub(crate) fn collection(object: &Value) -> String {
     let root = if version == "v1" { "api" } else { "apis" };
     let namespace = object["metadata"]["namespace"].as_str();
     let within = namespace.map(|name| format!("/namespaces/{name}")).unwrap_or_default();
-    format!("/{root}/{version}{within}/{}s", text(&object["kind"]))
+    format!("/{root}/{version}{within}/{}s", text(&object["kind"]).replace("policy", "policie"))
 }

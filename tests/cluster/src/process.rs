@@ -17,7 +17,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(3);
 pub(crate) fn installed(relative: &str) -> Result<PathBuf> {
     let prefix = std::env::var_os("VIPTRACE_K8S").context(
         "VIPTRACE_K8S is not set: run `cargo xtask test`, or point it at a conda-forge prefix with \
-         kubernetes-server, kubernetes-node, kubernetes-client, etcd and cni-plugins",
+         kubernetes-server, kubernetes-node, kubernetes-client, etcd, coredns and cni-plugins",
     )?;
     let path = Path::new(&prefix).join(relative);
     ensure!(path.exists(), "{} is missing: check VIPTRACE_K8S", path.display());

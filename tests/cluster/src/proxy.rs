@@ -66,6 +66,11 @@ impl KubeProxy {
         Ok(Self { daemon, _directory: directory })
     }
 
+    /// While it is frozen, it keeps its rules and writes no change.
+    pub fn freeze(&self, frozen: bool) -> Result<()> {
+        self.daemon.signal(if frozen { libc::SIGSTOP } else { libc::SIGCONT })
+    }
+
     pub fn log(&self) -> String {
         self.daemon.log()
     }

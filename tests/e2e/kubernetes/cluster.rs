@@ -24,19 +24,33 @@ pub(super) const NODE_PORT: u16 = 30080;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Access {
     Kubeconfig,
+    /// With only what has been granted to [`User::Limited`].
+    Limited,
     NodeOnly,
 }
 
 /// A pod that runs the lab's servers.
 pub(super) struct Pod {
     pub wiring: CniPod,
-    name: String,
+    pub name: String,
     v4: Host,
     v6: Host,
-    _servers: [Server; 2],
+    servers: Vec<Server>,
 }
 
 impl Pod {
+    pub(super) fn listen(&mut self) -> Result<()> {
+        if self.servers.is_empty() {
+            self.servers =
+                vec![Server::start(&self.v6)?, Server::tcp(&self.v4, "{any}:8443", Server::echo)?];
+        }
+        Ok(())
+    }
+
+    pub(super) fn stop_listening(&mut self) {
+        self.servers.clear();
+    }
+
     pub(super) fn client(&self, family: Family) -> Client<'_> {
         Client::new(family.pick(&self.v4, &self.v6), DEADLINE)
     }
@@ -103,11 +117,23 @@ impl Cluster {
     }
 
     pub(super) fn add_pod(&self, name: &str) -> Result<Pod> {
-        let wiring = self.add_empty_pod(name)?;
+        self.add_pod_as(&objects::pod("shop", name, "node1"))
+    }
+
+    pub(super) fn add_pod_as(&self, object: &Value) -> Result<Pod> {
+        let mut pod = self.add_unready_pod(object)?;
+        pod.listen()?;
+        self.api.patch_status(object, &objects::running(&pod.wiring.addresses))?;
+        Ok(pod)
+    }
+
+    /// It has its network and no status, and does not listen.
+    pub(super) fn add_unready_pod(&self, object: &Value) -> Result<Pod> {
+        let name = object["metadata"]["name"].as_str().unwrap_or_default().to_owned();
+        let wiring = self.cni.add_pod("shop", &name)?;
+        self.api.create(std::slice::from_ref(object))?;
         let open = |family| Host::existing(wiring.netns.path(), family);
-        let (v4, v6) = (open(Family::V4)?, open(Family::V6)?);
-        let servers = [Server::start(&v6)?, Server::tcp(&v4, "{any}:8443", Server::echo)?];
-        Ok(Pod { wiring, name: name.to_owned(), v4, v6, _servers: servers })
+        Ok(Pod { v4: open(Family::V4)?, v6: open(Family::V6)?, wiring, name, servers: Vec::new() })
     }
 
     /// Nothing listens in it.
@@ -146,8 +172,9 @@ impl Cluster {
 
     fn run(&self, access: Access, mut command: Command) -> Result<Tracer> {
         command.env("VIPTRACE_CNI_CACHE", self.cni.cache()).env("NODE_NAME", "node1");
-        if access == Access::Kubeconfig {
-            command.arg("--kubeconfig").arg(self.api.kubeconfig(User::Admin, "default")?);
+        if access != Access::NodeOnly {
+            let user = if access == Access::Limited { User::Limited } else { User::Admin };
+            command.arg("--kubeconfig").arg(self.api.kubeconfig(user, "default")?);
         }
         Tracer::spawn(&self.lab, command)
     }

@@ -6,6 +6,7 @@ mod cluster;
 mod events;
 mod findings;
 mod groups;
+mod intent;
 mod local_policy;
 mod modes;
 mod targets;
@@ -24,7 +25,7 @@ use self::why::why_by_names_in_mode;
 use crate::{Test, case};
 
 pub(crate) fn tests() -> Vec<Test> {
-    vec![
+    let own = vec![
         case!(services_in_mode, ProxyMode::Iptables),
         case!(services_in_mode, ProxyMode::IptablesLegacy),
         case!(services_in_mode, ProxyMode::Nftables),
@@ -41,5 +42,6 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(groups_are_followed),
         case!(findings_use_the_cluster),
         case!(a_watch_writes_events),
-    ]
+    ];
+    own.into_iter().chain(intent::tests()).collect()
 }

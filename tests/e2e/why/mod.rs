@@ -36,8 +36,7 @@ fn why(lab: &Lab, arguments: &str) -> Result<Trace> {
 
 /// The last record is this verdict, the exit status is its own, and only a failure has an error.
 pub(crate) fn has_verdict(trace: &Trace, verdict: &str, basis: &str) -> Result<()> {
-    let last = trace
-        .has(json!({"type": "verdict", "verdict": verdict, "basis": basis, "policy": "unknown"}))?;
+    let last = trace.has(json!({"type": "verdict", "verdict": verdict, "basis": basis}))?;
     trace.check(trace.records().next_back() == Some(last), "the verdict is not the last record")?;
     match verdict {
         "blocked" | "partial" => trace.has_exit_code(3),

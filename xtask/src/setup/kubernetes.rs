@@ -10,8 +10,14 @@ use crate::paths;
 
 const VERSION: &str = "1.34";
 const PURPOSE: &str = "the cluster lab";
-const FILES: [&str; 5] =
-    ["bin/kube-apiserver", "bin/kube-proxy", "bin/kubectl", "bin/etcd", "lib/cni/bridge"];
+const FILES: [&str; 6] = [
+    "bin/kube-apiserver",
+    "bin/kube-proxy",
+    "bin/kubectl",
+    "bin/etcd",
+    "bin/coredns",
+    "lib/cni/bridge",
+];
 
 /// Returns the prefix that holds them: `VIPTRACE_K8S`, or else one in the cache.
 pub(crate) fn ensure() -> Result<PathBuf> {
@@ -24,7 +30,11 @@ pub(crate) fn ensure() -> Result<PathBuf> {
     if !FILES.iter().all(|file| prefix.join(file).exists()) {
         let [server, node, client] =
             ["server", "node", "client"].map(|part| format!("kubernetes-{part}={VERSION}"));
-        conda::create(PURPOSE, &prefix, &[&server, &node, &client, "etcd", "cni-plugins"])?;
+        conda::create(
+            PURPOSE,
+            &prefix,
+            &[&server, &node, &client, "etcd", "coredns", "cni-plugins"],
+        )?;
     }
     Ok(prefix)
 }

@@ -135,10 +135,16 @@ impl ObjectFault {
         let is_probe = labels[0].starts_with('_')
             || PROBED_HOSTS.contains(&labels[0])
             || labels.last().is_some_and(|it| PROBED_DOMAINS.contains(it));
-        Some(match missing.nearest {
-            Some(_) => Severity::Error,
-            None if is_probe => Severity::Info,
-            None => Severity::Warning,
+        // One query alone may be a search path's first, from a resolver that went on elsewhere.
+        let is_lone = lookup.search.is_empty() && labels.len() > 1;
+        Some(match &missing.nearest {
+            Some(it)
+                if !is_lone || it.likeness != NameLikeness::Exact || missing.bypassed.is_some() =>
+            {
+                Severity::Error
+            }
+            _ if is_probe || is_lone => Severity::Info,
+            _ => Severity::Warning,
         })
     }
 }

@@ -62,8 +62,11 @@ pub(super) fn failed_lookups_are_told_from_search_paths() -> Result<()> {
     for name in ["payments", "postgres.data", "example.org"] {
         ensure!(resolves(KUBE_DNS, name)?, "{name} was not found");
     }
+    ensure!(!resolves(KUBE_DNS, "optional.shop.svc.cluster.local.")?);
     ensure!(!resolves(KUBE_DNS, "metadata.google.internal")?);
-    tracer.wait_for(&json!({"code": "name-not-found", "severity": "info"}))?;
+    tracer.wait_for(
+        &json!({"code": "name-not-found", "severity": "info", "message": "*metadata*"}),
+    )?;
     tracer.so_far().has(json!({"code": "dns-search-path", "severity": "info"}))?;
     tracer.so_far().has_no_alarm()?;
 

@@ -14,7 +14,10 @@ use tracer_model::{
 use tracer_netfilter::Ruleset;
 
 use crate::{
-    clock::TraceClock, collector::Notify, live::sentence, netfilter::LiveRuleset,
+    clock::TraceClock,
+    collector::Notify,
+    live::sentence,
+    netfilter::{LiveRuleset, services::services},
     stale_services::ProxyAudit,
 };
 
@@ -102,12 +105,7 @@ impl ClusterReading {
     }
 
     /// Holds the node's services against the cluster's. A difference that may be a sync in progress is waited out.
-    pub(crate) fn stale_services(
-        &self,
-        ruleset: Option<&Ruleset>,
-        node: &mut Facts,
-        is_whole: bool,
-    ) -> Option<StaleServices> {
+    pub(crate) fn stale_services(&self, node: &mut Facts, is_whole: bool) -> Option<StaleServices> {
         if !self.cluster.is_answering() {
             return None;
         }
@@ -119,7 +117,7 @@ impl ClusterReading {
         audit.follow_node(node);
         self.wait_for(self.cluster.settle());
         let (began, mut is_told) = (clock.now(), false);
-        let mut stale = audit.compare(ruleset, node, began);
+        let mut stale = audit.compare(node, began);
         while stale.is_some() && audit.history.is_undecided(clock.now(), began) {
             if clock.now().since(began) > 2 * LOOK_AGAIN_AFTER
                 && !std::mem::replace(&mut is_told, true)
@@ -130,8 +128,10 @@ impl ClusterReading {
                 ));
             }
             self.wait_for(async { tokio::time::sleep(LOOK_AGAIN_AFTER).await });
-            let ruleset = LiveRuleset::read().map(Ruleset::from).ok();
-            stale = audit.compare(ruleset.as_ref(), node, clock.now());
+            if let Ok(ruleset) = LiveRuleset::read().map(Ruleset::from) {
+                self.cluster.offer_services(services(ruleset.services()));
+            }
+            stale = audit.compare(node, clock.now());
         }
         if is_whole {
             self.follow_empty_services();

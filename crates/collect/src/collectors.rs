@@ -300,9 +300,7 @@ impl Collectors {
         self.proxy.follow_node(&self.sink.facts);
         self.refresh(time, ReadPriority::Routine);
         let offset = self.sink.clock_offsets.latest();
-        if let Some(stale) =
-            self.proxy.compare(self.all.netfilter.ruleset(), &self.sink.facts, offset.to_wall(time))
-        {
+        if let Some(stale) = self.proxy.compare(&self.sink.facts, offset.to_wall(time)) {
             self.sink.fact(time, Fact::StaleServices(stale));
         }
         self.proxy_comparisons.end(start);

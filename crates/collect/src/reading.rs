@@ -68,8 +68,7 @@ impl NodeReading {
             )
         });
         let (mut snapshot, cluster) = (snapshot.context("cannot take a snapshot")?, names?);
-        let stale =
-            cluster.stale_services(ruleset.as_ref().ok(), &mut known, request.is_whole_node);
+        let stale = cluster.stale_services(&mut known, request.is_whole_node);
         let directory = cluster.directory();
         facts.extend(stale.map(Fact::StaleServices));
         if request.is_whole_node {

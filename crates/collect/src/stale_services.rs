@@ -7,12 +7,10 @@ use tracer_model::{
     record::{MapEntry, ServiceTable, StaleServices},
     time::Time,
 };
-use tracer_netfilter::Ruleset;
 
 use crate::{
     bpf_programs::{ServiceMapReader, find_maps},
     ipvs::virtual_services,
-    netfilter::services::services,
 };
 
 pub(crate) struct ProxyAudit {
@@ -46,13 +44,8 @@ impl ProxyAudit {
     }
 
     /// `None` if the node has no table that viptrace can read. `now` is by the wall clock.
-    pub(crate) fn compare(
-        &mut self,
-        ruleset: Option<&Ruleset>,
-        facts: &Facts,
-        now: Time,
-    ) -> Option<StaleServices> {
-        let (programmed, node) = (self.programmed(ruleset, facts)?, tracer_intent::own_node(facts));
+    pub(crate) fn compare(&mut self, facts: &Facts, now: Time) -> Option<StaleServices> {
+        let (programmed, node) = (self.programmed(facts)?, tracer_intent::own_node(facts));
         let mut comparison = self.history.compare(programmed, node.map(|it| &*it.name), now);
         let is_whole = self.cluster.each_declared_service(&mut |service| comparison.add(service));
         let stale = comparison.finish(is_whole);
@@ -63,11 +56,7 @@ impl ProxyAudit {
     }
 
     /// A program takes a call before netfilter sees it, and IPVS mode's rules name no service.
-    fn programmed(
-        &mut self,
-        ruleset: Option<&Ruleset>,
-        facts: &Facts,
-    ) -> Option<ProgrammedServices> {
+    fn programmed(&mut self, facts: &Facts) -> Option<ProgrammedServices> {
         if let Some(in_maps) = self.in_maps(facts) {
             return in_maps;
         }
@@ -77,7 +66,7 @@ impl ProxyAudit {
             return Some(in_ipvs);
         }
         let mut in_rules = ProgrammedServices::new(ServiceTable::Rules);
-        services(ruleset?.services()).for_each(|it| in_rules.add_rules(&it));
+        self.cluster.each_service_in_rules(&mut |it| in_rules.add_rules(it));
         Some(in_rules).filter(|it| !it.is_empty())
     }
 

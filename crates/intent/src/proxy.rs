@@ -24,7 +24,7 @@ const MAX_ENTRIES: usize = 256;
 /// What the node has for cluster IPs.
 pub struct ProgrammedServices {
     table: ServiceTable,
-    entries: FxHashMap<Endpoint, (Option<ObjectName>, Vec<Endpoint>)>,
+    entries: FxHashMap<Endpoint, (Option<ObjectName>, Box<[Endpoint]>)>,
     /// Entries that need not be the proxy's, and so are never leftovers.
     unclaimed: FxHashMap<Endpoint, Vec<Endpoint>>,
     /// Whether the proxy serves IPv4, and IPv6. It may serve only one.
@@ -43,7 +43,7 @@ impl ProgrammedServices {
 
     pub fn insert(&mut self, frontend: Endpoint, backends: Vec<Endpoint>) {
         self.serve_family_of(frontend.address);
-        self.entries.insert(frontend, (None, backends));
+        self.entries.insert(frontend, (None, backends.into()));
     }
 
     pub fn serve_family_of(&mut self, address: std::net::IpAddr) {
@@ -56,7 +56,8 @@ impl ProgrammedServices {
             service.addresses.iter().flat_map(|it| service.ports.iter().map(move |port| (it, port)))
         {
             self.serve_family_of(address);
-            let entry = (Some(service.name.clone()), service.backends(port, address.is_ipv6()));
+            let entry =
+                (Some(service.name.clone()), service.backends(port, address.is_ipv6()).into());
             self.entries.insert(Endpoint::new(address, port.port, Proto(port.proto)), entry);
         }
     }
@@ -149,7 +150,8 @@ impl ProxyComparison<'_> {
             .and_then(|it| it.changed)
             .filter(|_| !self.history.compared.contains(&key));
         for (frontend, port) in frontends(service) {
-            let entry = self.programmed.entries.remove(&frontend).map(|(_, backends)| backends);
+            let entry =
+                self.programmed.entries.remove(&frontend).map(|(_, backends)| backends.into());
             let difference = match entry.or_else(|| self.programmed.unclaimed.remove(&frontend)) {
                 Some(backends) => self.backends(service, port, frontend, backends),
                 None => self.programmed.families[usize::from(frontend.address.is_ipv6())]

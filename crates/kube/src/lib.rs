@@ -215,6 +215,13 @@ impl Cluster {
         false
     }
 
+    /// Each service as it was last [offered](Self::offer_services).
+    pub fn each_service_in_rules(&self, each: &mut dyn FnMut(&Service)) {
+        let directory = &self.shared.state().directory;
+        let versions = directory.services().flat_map(|it| directory.service_versions(&it.name));
+        versions.filter(|it| it.origin == Origin::Rules).for_each(each);
+    }
+
     /// What is known now about an address. What is learnt later arrives as [`Update::Fact`].
     pub fn facts_about(&self, address: SocketAddr, proto: u8) -> Vec<ClusterFact> {
         self.shared.state().ask(address, proto)

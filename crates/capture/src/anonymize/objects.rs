@@ -114,9 +114,11 @@ impl Anonymizer {
             has_slices,
             has_hints,
             changed,
-            selected: selected.map(|SelectedPods { matching, nearest }| SelectedPods {
-                matching: matching.into_iter().map(|it| self.pod(it)).collect(),
-                nearest: nearest.map(|it| self.pod(it)),
+            selected: selected.map(|it| *it).map(|SelectedPods { matching, nearest }| {
+                Box::new(SelectedPods {
+                    matching: matching.into_iter().map(|it| self.pod(it)).collect(),
+                    nearest: nearest.map(|it| self.pod(it)),
+                })
             }),
         }
     }

@@ -32,7 +32,7 @@ struct ServiceParts {
     slices: BTreeMap<ObjectName, EndpointSlice>,
     /// Of the service, and of its slices.
     states: [ListState; 2],
-    selected: Option<SelectedPods>,
+    selected: Option<Box<SelectedPods>>,
 }
 
 impl ServiceParts {
@@ -110,7 +110,7 @@ pub(super) async fn one(shared: &SharedState, api: &Api, name: ObjectName, prior
                 let mut parts = lock(&parts);
                 let is_unchanged = parts.fact(&name) == Some(ClusterFact::Service(service));
                 if let (true, Some(selected)) = (is_unchanged, selected) {
-                    parts.selected = Some(selected);
+                    parts.selected = Some(Box::new(selected));
                     publish(&parts);
                 }
                 shared.state().subscriptions.set_state(&key, parts.states[0].min(parts.states[1]));

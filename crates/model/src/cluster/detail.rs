@@ -122,7 +122,7 @@ pub struct ServiceDetail {
     /// The latest write to it or to one of its EndpointSlices, by the API server's clock.
     pub changed: Option<Time>,
     /// Pods are listed only while a port of it has no ready endpoint.
-    pub selected: Option<SelectedPods>,
+    pub selected: Option<Box<SelectedPods>>,
 }
 
 /// What a service's selector finds.

@@ -15,9 +15,16 @@ use crate::{
 };
 
 fn assert_one_notice(tracer: &Tracer, expected: &str) -> Result<()> {
-    tracer.until("a notice", |seen| !seen.notices().is_empty())?;
-    let notices = tracer.seen().notices();
-    assert!(matches!(&notices[..], [line] if line.contains(expected)), "{notices:?}");
+    assert_notices(tracer, &[expected])
+}
+
+/// In any order.
+fn assert_notices(tracer: &Tracer, expected: &[&str]) -> Result<()> {
+    tracer.until("the notices", |seen| seen.notices().len() >= expected.len())?;
+    let seen = tracer.seen();
+    let notices = seen.notices();
+    let has_all = expected.iter().all(|text| notices.iter().any(|line| line.contains(text)));
+    assert!(has_all && notices.len() == expected.len(), "{notices:?}");
     Ok(())
 }
 
@@ -73,7 +80,7 @@ fn a_refusal_costs_only_what_is_refused() -> Result<()> {
     assert_eq!(tenant.resolve()?, ["10.96.0.10 80"]);
     tenant.ask("10.244.2.2:8080");
     tenant.until_named("10.244.2.2", Some("shop/web-a"))?;
-    assert_one_notice(&tenant, "403")?;
+    assert_notices(&tenant, &["names may be missing", "policies may go unchecked"])?;
     assert_eq!(tenant.seen().directory.nodes().count(), 0);
 
     api.create(&grant(None, &["pods", "services", "nodes", "endpointslices"]))?;
@@ -84,6 +91,5 @@ fn a_refusal_costs_only_what_is_refused() -> Result<()> {
     reader.resolve()?;
     reader.until_named("10.244.2.2", Some("shop/web-a"))?;
     reader.until("the nodes", |seen| seen.directory.nodes().count() == 2)?;
-    assert_eq!(reader.seen().notices(), [""; 0]);
-    Ok(())
+    assert_one_notice(&reader, "policies may go unchecked")
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use tracer_datapath::NetnsId;
 use tracer_model::{
-    cluster::{PortRef, Selector, Target},
+    cluster::{Origin, PortRef, Selector, Service, Target},
     net::{Endpoint, Proto},
     packet::Dns,
 };
@@ -138,9 +138,16 @@ impl KnownNodes {
         let named: Vec<_> = given.iter().filter_map(|(port, proto)| port.zip(*proto)).collect();
         let is_named = !named.is_empty();
         let mut offered = if is_named { named } else { self.offered_at(address) };
-        // A call with the wrong protocol is a fault to explain, so its port stays on offer.
-        if !is_named || offered.iter().any(|(_, proto)| question.proto == Some(*proto)) {
-            offered.retain(|(_, proto)| question.proto.is_none_or(|it| it == *proto));
+        let has_proto = |(_, proto): &(u16, Proto)| question.proto.is_none_or(|it| it == *proto);
+        let is_declared =
+            |it: &Service| it.origin == Origin::Api && it.addresses.contains(&address);
+        match question.proto.filter(|_| is_named && !offered.iter().any(has_proto)) {
+            // The service's own `protocol` is then a fault to explain. The rules alone may only have lost the port.
+            Some(_) if self.directory().services().any(is_declared) => {}
+            Some(proto) => {
+                return Err(QuestionError::OtherProtocol { to: question.to_text(), proto });
+            }
+            None => offered.retain(has_proto),
         }
         let mut numbers: Vec<_> = offered.iter().map(|(port, _)| *port).collect();
         numbers.sort();

@@ -48,6 +48,8 @@ pub enum QuestionError {
     NoSuchNode { name: String, known: String },
     #[error("{to} needs a port, as in {example}{}", if ports.is_empty() { String::new() } else { format!("; it has {}", ports.join(", ")) })]
     NoPort { to: String, example: String, ports: Vec<String> },
+    #[error("{to} has no {proto} port; leave --proto out, or give another port")]
+    OtherProtocol { to: String, proto: Proto },
     #[error("{client} and {to} have no IP family in common; give addresses of one family")]
     Family { client: String, to: String },
     #[error(

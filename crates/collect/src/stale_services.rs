@@ -72,8 +72,10 @@ impl ProxyAudit {
 
     /// The outer `None` is for a node with no such maps, and the inner for maps of an unknown layout.
     fn in_maps(&mut self, facts: &Facts) -> Option<Option<ProgrammedServices>> {
-        let maps = Some(find_maps())
-            .filter(|_| facts.has_link_programs() || facts.has_socket_programs())?;
+        if !facts.has_link_programs() && !facts.has_socket_programs() {
+            return None;
+        }
+        let maps = find_maps();
         let mut programmed = ProgrammedServices::new(ServiceTable::Map(maps.first()?.product()));
         let mut wanted = Vec::new();
         self.cluster.each_declared_service(&mut |service| {

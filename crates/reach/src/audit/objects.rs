@@ -18,9 +18,7 @@ pub(super) fn all(nodes: &KnownNodes) -> Vec<Finding> {
 
     // A pod that has the cluster's DNS among its nameservers gets its answers.
     let of_pod = |(pod, all): (_, &[_])| {
-        Vec::from_iter(all.iter().map(|it| dns::foreign_nameserver(facts, pod, *it)))
-            .into_iter()
-            .collect::<Option<Vec<_>>>()
+        all.iter().map(|it| dns::foreign_nameserver(facts, pod, *it)).collect::<Option<Vec<_>>>()
     };
     let mut foreign: Vec<_> = facts.nameservers().collect();
     foreign.sort();

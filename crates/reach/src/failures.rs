@@ -91,9 +91,7 @@ impl Failures {
             }
         }
     }
-}
 
-impl Failures {
     /// Adds a finding that only the objects show.
     pub(crate) fn add_declared(&mut self, new: Finding, flow: Option<FlowId>) {
         let twin =

@@ -110,7 +110,9 @@ pub struct EventHeader {
     /// The address of the `sk_buff`.
     pub skb: u64,
     /// The entry's `IPS_*` bits.
-    pub ct_status: u32,
+    pub ct_status: u16,
+    /// The bits of its [`MessageStart`](crate::MessageStart).
+    pub message: u16,
     pub ct_zone: u16,
     pub section_bytes: u16,
     /// The device, or for a packet inside a pod, the node's end of the pod's interface.

@@ -7,9 +7,11 @@ use tracer_common::{EventHeader, EventSource, LARGE_DATA, MEDIUM_DATA, SMALL_DAT
 use zerocopy::FromBytes;
 
 use crate::{
+    kernel::hidden_from_verifier,
     maps::config,
     meta::PacketMeta,
-    parse::{PacketBytes, Parsed},
+    parse::{PacketBytes, Parsed, TCP},
+    payload::{classify, payload_at},
     ring::{EventPriority, RingRecord, submit},
 };
 
@@ -50,14 +52,14 @@ pub(crate) fn fill_header(event: &mut EventHeader, meta: &PacketMeta) {
     event.skb = meta.skb;
     event.ifindex = meta.ifindex;
     event.in_ifindex = meta.in_ifindex;
-    (event.route_ifindex, event.mark) = (0, 0);
+    (event.route_ifindex, event.mark, event.message) = (0, 0, 0);
     (event.gso_size, event.captured, event.inner_at, event.length_kib) = (0, 0, 0, 0);
     let conntrack = meta.conntrack;
     event.ct_info = conntrack.info();
     event.flags = if conntrack.is_untracked() { EventHeader::UNTRACKED } else { 0 };
     if conntrack.has_entry() {
         event.flags = EventHeader::HAS_ENTRY;
-        event.ct_status = conntrack.status();
+        event.ct_status = conntrack.status() as u16;
         event.ct_zone = conntrack.zone();
     }
     event.flags |= meta.flags;
@@ -71,8 +73,21 @@ pub(crate) fn capture<S, const N: usize, T, B: PacketBytes>(
     parsed: &Parsed,
     limit: usize,
 ) {
-    record.event.inner_at = parsed.inner_at as u16;
-    copy_packet(record, bytes, wanted_bytes(parsed).min(limit as u32));
+    let wanted = describe_payload(&mut record.event, bytes, parsed);
+    copy_packet(record, bytes, wanted.min(limit as u32));
+}
+
+/// Classifies a TCP segment's payload, and returns how many bytes user space is to have: the headers, DNS, and what
+/// `--snaplen` asks for.
+#[inline(never)]
+fn describe_payload<B: PacketBytes>(event: &mut EventHeader, bytes: &B, parsed: &Parsed) -> u32 {
+    event.inner_at = parsed.inner_at as u16;
+    let at = hidden_from_verifier(payload_at(bytes, parsed));
+    if parsed.tuple.proto == u32::from(TCP) && !parsed.is_later_fragment() {
+        event.message = classify(bytes, at, parsed.available.saturating_sub(at));
+    }
+    let needed = if parsed.is_dns() { MEDIUM_DATA as u32 } else { at };
+    hidden_from_verifier(needed.max(config().snaplen.into()).min(parsed.available))
 }
 
 #[inline(always)]
@@ -92,8 +107,8 @@ pub(crate) fn copy_packet<S, const N: usize, T, B: PacketBytes>(
 }
 
 #[inline(always)]
-pub(crate) fn wanted_bytes(parsed: &Parsed) -> u32 {
-    parsed.wanted_bytes().max(config().snaplen.into()).min(parsed.available)
+fn most_wanted_bytes(parsed: &Parsed) -> u32 {
+    parsed.most_wanted_bytes().max(config().snaplen.into()).min(parsed.available)
 }
 
 /// Submits an event with its packet, in the smallest record that holds it.
@@ -113,7 +128,7 @@ pub(crate) fn emit_packet<S: FromBytes + 'static, B: PacketBytes>(
             })
         };
     }
-    let wanted = wanted_bytes(parsed) as usize;
+    let wanted = most_wanted_bytes(parsed) as usize;
     if wanted <= SMALL_DATA {
         sized!(SMALL_DATA);
     } else if wanted <= MEDIUM_DATA || usize::from(config().snaplen) <= MEDIUM_DATA {

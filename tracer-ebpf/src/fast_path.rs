@@ -19,17 +19,18 @@ use tracer_common::{
 use crate::{
     cache::cache,
     conntrack::Nfct,
-    emit::{copy_packet, fill_header, wanted_bytes},
+    emit::{copy_packet, fill_header},
     flows::{FlowSlot, touch},
     kernel::{Pointer, hidden_from_verifier},
     last_packet::{PacketDirection, clear_last_packet, last_packet},
     maps::{config, is_watching},
-    parse::{PacketBytes, Parsed, TCP, UDP},
+    parse::{HeaderWords, PacketBytes, Parsed, TCP, UDP},
+    payload::classify,
     prefilter::{address_may_match, is_tunnel_port, node_has},
     returning,
     ring::{EventPriority, RingRecord, submit},
     skb_tracking::track_skb,
-    tc_packet::{TcPacket, fields, load_word, packet_meta, read_ipsec_state, skb_low},
+    tc_packet::{Linear, TcPacket, fields, load_word, packet_meta, read_ipsec_state, skb_low},
 };
 
 /// The IP header, the ports, and the word after them.
@@ -97,6 +98,13 @@ impl<const LINK_HEADER: usize> Ipv4Headers<LINK_HEADER> {
             dport: (ports >> 16) as u16,
             proto: self.proto().into(),
         }
+    }
+
+    /// Where a TCP segment's headers end, from the start of its IP header.
+    #[inline(always)]
+    fn tcp_payload_at(self, context: &TcContext) -> Option<u32> {
+        let control = Linear::<LINK_HEADER>(context).word(Ipv4Hdr::LEN + 12)?;
+        Some(Ipv4Hdr::LEN as u32 + (control >> 4 & 0xf) * 4)
     }
 
     /// The same value as [`Parsed::fingerprint`].
@@ -188,12 +196,14 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool
         available: frame.available(),
         ..Parsed::default()
     };
-    let are_headers_enough = packet.proto() == UDP && !parsed.is_dns() && config().snaplen == 0;
-    let length = hidden_from_verifier(if are_headers_enough {
-        HEADER_BYTES as u32
+    let (payload_at, message) = if packet.proto() == TCP {
+        let Some(at) = packet.tcp_payload_at(context) else { return false };
+        (at, classify(&frame, at, parsed.available.saturating_sub(at)))
     } else {
-        wanted_bytes(&parsed)
-    });
+        (HEADER_BYTES as u32, 0)
+    };
+    let needed = if parsed.is_dns() { parsed.available } else { payload_at };
+    let length = hidden_from_verifier(needed.max(config().snaplen.into()).min(parsed.available));
     if length > FAST_PATH_DATA as u32
         || parsed.is_esp()
         || (IS_ARRIVING && read_ipsec_state(context, &mut DecryptedSection::default()))
@@ -220,6 +230,7 @@ fn report<const IS_ARRIVING: bool>(context: &TcContext, slot: &FlowSlot) -> bool
             if meta.conntrack.has_entry() {
                 meta.conntrack.short_tuples(&mut record.entry);
             }
+            record.event.message = message;
             frame.describe_skb(&mut record.event);
             packet.copy::<0, _>(&mut record.event.macs);
             match record.data.first_chunk_mut::<HEADER_BYTES>() {

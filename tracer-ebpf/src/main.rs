@@ -37,6 +37,7 @@ mod namespace;
 mod neighbour;
 mod ovs;
 mod parse;
+mod payload;
 mod prefilter;
 mod relaxed;
 mod report;

@@ -106,10 +106,19 @@ pub(crate) struct Parsed {
 }
 
 impl Parsed {
-    /// How many bytes user space needs.
+    /// The most bytes that user space may need, whatever the length of the transport header.
     #[inline(always)]
-    pub(crate) fn wanted_bytes(&self) -> u32 {
+    pub(crate) fn most_wanted_bytes(&self) -> u32 {
         if self.is_dns() { MEDIUM_DATA as u32 } else { self.at + TRANSPORT_BYTES }
+    }
+
+    /// Whether the innermost packet is a fragment with no transport header. Inside a tunnel, only its lack of ports
+    /// shows that.
+    #[inline(always)]
+    pub(crate) fn is_later_fragment(&self) -> bool {
+        let has_ports = matches!(self.tuple.proto as u8, TCP | UDP | SCTP);
+        self.fragment == FragmentKind::Later
+            || (has_ports && self.tuple.sport | self.tuple.dport == 0)
     }
 
     #[inline(always)]

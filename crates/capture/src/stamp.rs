@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     net::{IfIndex, Proto, Tuple},
+    packet::{MessageClass, MessageStart},
     record::{Context, CtEntry, CtEntryState, Esp, Macs, SkbId, Tracking},
 };
 
@@ -22,6 +23,7 @@ const IS_REPLY: u8 = 1 << 2;
 const CONFIRMED: u8 = 1 << 3;
 const HAS_OVS_ENTRY: u8 = 1 << 4;
 const HAS_ESP: u8 = 1 << 5;
+const HAS_MESSAGE: u8 = 1 << 6;
 
 /// Where a reader keeps a point or a NAT explanation that a note has defined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -94,6 +96,7 @@ impl StampBuilder {
             Tracking::Ovs { zone, entry } => (Some(entry), Some(*zone)),
             other => (other.entry(), None),
         };
+        let has_message = at.message.class != MessageClass::Unread;
         let flags = [
             (HAS_MACS, at.macs.is_some()),
             (NAT_REPEATED, slot_refs.nat_repeated),
@@ -101,6 +104,7 @@ impl StampBuilder {
             (CONFIRMED, entry.is_some_and(|entry| entry.confirmed)),
             (HAS_OVS_ENTRY, zone.is_some()),
             (HAS_ESP, at.esp.is_some()),
+            (HAS_MESSAGE, has_message),
         ];
         out.put_u8(flags.into_iter().filter(|(_, on)| *on).map(|(flag, _)| flag).sum());
         out.put_u16_le(slot_refs.point.0);
@@ -131,6 +135,9 @@ impl StampBuilder {
         if let Some(esp) = at.esp {
             put_tuple(out, &esp.outer);
             out.put_u32_le(esp.spi);
+        }
+        if has_message {
+            out.put_u16_le(at.message.to_bits());
         }
     }
 
@@ -230,6 +237,9 @@ fn observation(mut bytes: &[u8]) -> Option<FrameKind> {
     }
     if has(HAS_ESP) {
         context.esp = Some(Esp { outer: tuple(&mut bytes)?, spi: bytes.try_get_u32_le().ok()? });
+    }
+    if has(HAS_MESSAGE) {
+        context.message = MessageStart::from_bits(bytes.try_get_u16_le().ok()?);
     }
     Some(FrameKind::Observation(context, slot_refs))
 }

@@ -235,9 +235,8 @@ impl Collectors {
         }
     }
 
-    /// Cuts the packet to the snap length, but never within its headers. The probes capture a
-    /// little more than that, since finding the end of the headers is too costly there. On port 53
-    /// they capture the payload, whether or not it is DNS.
+    /// Cuts the packet to the snap length, but never within its headers. On port 53 the
+    /// probes capture the payload, whether or not it is DNS, and on port 4500 what would be ESP's header.
     fn trim(&self, observation: &mut Observation) {
         let kept = observation.headers.length_without_payload(&observation.bytes);
         observation.bytes.truncate(self.snaplen.max(kept));

@@ -6,7 +6,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use bytes::{Buf, Bytes};
-use tracer_common::{EventHeader, EventSource, ShortTuple};
+use tracer_common::{EventHeader, EventSource, MessageStart, ShortTuple};
 use tracer_model::{
     net::{IfIndex, Mac, Proto, Tuple},
     record::{Context, CtEntry, CtEntryState, Macs, Observation, Point, SkbId, Tracking},
@@ -19,7 +19,7 @@ use crate::clock::TraceClock;
 // From `nf_conntrack_common.h`. In `enum ip_conntrack_info`, the reply direction adds
 // `IP_CT_IS_REPLY` to the state.
 const IP_CT_IS_REPLY: u8 = 3;
-const IPS_CONFIRMED: u32 = 1 << 3;
+const IPS_CONFIRMED: u16 = 1 << 3;
 
 pub(crate) struct RawEvent {
     pub header: EventHeader,
@@ -102,6 +102,7 @@ impl RawEvent {
                 (_, true) => Tracking::Untracked,
                 _ => Tracking::None,
             },
+            message: MessageStart::from_bits(event.message),
             nat: None,
             esp: None,
         }

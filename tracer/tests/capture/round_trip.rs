@@ -61,12 +61,12 @@ prop_compose! {
         [link, in_link, route_link] in [(); 3].map(|()| prop_oneof![0..4u32, any::<u32>()].prop_map(IfIndex::new)),
         (mark, gso_size, length_kib) in any::<(u32, u16, u16)>(),
         macs in option::of(any::<[[u8; 6]; 2]>().prop_map(|[dst, src]| Macs { dst: Mac(dst), src: Mac(src) })),
-        tracking in tracking(),
+        (tracking, message) in (tracking(), prop_oneof![Just(0), 0x1000..0xe000u16].prop_map(tracer_model::packet::MessageStart::from_bits)),
     ) -> Record {
         let point = ct_invalid.map_or(point.context.point.clone(), |words| Point::CtInvalid(words.into()));
         let (time, skb, inner_at, nat) = (Time(time), SkbId(skb), packet.context.inner_at, nat.context.nat.clone());
         let context = Context {
-            esp: None,
+            esp: None, message,
             time, point, skb, link, in_link, route_link, mark, macs, gso_size, length_kib, inner_at, tracking, nat,
         };
         Record::Observation(Observation::new(context, packet.bytes.clone()).expect("it was read before"))

@@ -27,6 +27,7 @@ impl Anonymizer {
             length_kib: context.length_kib,
             inner_at: context.inner_at,
             tracking: self.tracking(context.tracking),
+            message: context.message,
             nat: context.nat.map(|nat| Arc::new(self.nat(&nat))),
             esp: context.esp.map(|esp| self.esp(esp)),
         }

@@ -115,6 +115,7 @@ impl Importer {
             macs,
             length_kib,
             inner_at,
+            message: headers.message_start(&bytes),
             ..Context::bare(self.now, point, skb)
         };
         self.emit(Record::Observation(Observation { context, bytes, headers }), out);

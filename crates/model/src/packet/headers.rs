@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{
-    Dns, Fragment, IcmpError, Ip, Transport, Tunnel, TunnelHeader, dns_parts::valid_length,
-    field::word, transport,
+    Dns, Fragment, IcmpError, Ip, MessageStart, Transport, Tunnel, TunnelHeader,
+    dns_parts::valid_length, field::word, transport,
 };
 use crate::net::{Proto, Tuple};
 
@@ -129,6 +129,14 @@ impl Headers {
     pub fn is_dns(&self) -> bool {
         matches!(self.tuple.proto, Proto::TCP | Proto::UDP)
             && (self.tuple.sport == Dns::PORT || self.tuple.dport == Dns::PORT)
+    }
+
+    /// What a TCP segment's payload starts with, if the bytes that these headers came from go that far.
+    pub fn message_start(&self, bytes: &[u8]) -> MessageStart {
+        match (self.transport, bytes.get(self.end.into()..)) {
+            (Transport::Tcp { .. }, Some(rest)) => MessageStart::of_captured(rest, self.payload),
+            _ => MessageStart::default(),
+        }
     }
 
     /// The first DNS message in the bytes that these headers came from.

@@ -18,5 +18,6 @@ pub use headers::{Fingerprint, Headers};
 pub use icmp::{IcmpError, IcmpMeaning};
 pub use ip::{Fragment, Ip};
 pub use neighbour::{NeighbourMessage, NeighbourOperation};
+pub use tracer_common::{MessageClass, MessageStart};
 pub use transport::{TcpFlags, Transport};
 pub use tunnel::{Tunnel, TunnelHeader, TunnelKind};

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     net::{Endpoint, IfIndex, Mac, Tuple},
-    packet::{Headers, Transport},
+    packet::{Headers, MessageStart, Transport},
     rule::{Explanation, NatExplanation},
     time::Time,
 };
@@ -86,6 +86,9 @@ pub struct Context {
     /// Where in the bytes a tunnel's inner IP header starts.
     pub inner_at: Option<u16>,
     pub tracking: Tracking,
+    /// What a TCP segment's payload starts with.
+    #[serde(skip)]
+    pub message: MessageStart,
     /// The rules behind the flow's NAT, inferred from the ruleset. Given when its conntrack entry or the
     /// ruleset is new.
     pub nat: Option<Arc<NatExplanation>>,

@@ -9,6 +9,7 @@ mod filter;
 mod flow_key;
 mod layout;
 mod message;
+mod requests;
 mod section;
 mod tuple;
 
@@ -17,5 +18,6 @@ pub use filter::*;
 pub use flow_key::*;
 pub use layout::*;
 pub use message::*;
+pub use requests::*;
 pub use section::*;
 pub use tuple::*;

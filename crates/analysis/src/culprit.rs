@@ -75,6 +75,9 @@ pub(crate) fn is_searchable(cause: &Cause) -> bool {
                 | NodeAddressChanged
                 | ConnectionReset
                 | RequestUnanswered
+                | ConnectionClosed
+                | TlsError
+                | HttpError
                 | IdleTimeout
                 | PacketLoss
                 | AcceptQueueFull

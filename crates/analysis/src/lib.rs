@@ -30,15 +30,15 @@ mod node;
 mod objects;
 mod output;
 mod patterns;
-mod responses;
 mod select;
+mod servers;
 mod targets;
 #[cfg(test)]
 mod tests;
 mod view;
 mod wire;
 
-pub use backends::{BackendPath, BackendStats};
+pub use backends::{BackendPath, BackendStats, ResponseTimes, Responses};
 pub use driver::{Driver, DriverOptions, Status};
 pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
@@ -48,5 +48,4 @@ pub use multi_node::{OneNode, Skew, Timeline};
 pub use output::{
     Changed, Counts, Notice, Output, Summary, TargetChange, TracedNeighbour, TracedPacket,
 };
-pub use responses::{ResponseTimes, Responses};
 pub use select::SelectionError;

@@ -23,8 +23,10 @@ pub(crate) fn patterns(rows: &[BackendStats], facts: &Facts) -> Vec<Pattern> {
 }
 
 fn pattern(rows: &[BackendStats], facts: &Facts) -> Option<Pattern> {
-    let is_failing =
-        |row: &&BackendStats| row.answered == 0 && row.failed > 0 && row.backend != row.service;
+    let is_failing = |row: &&BackendStats| {
+        let has_answered = row.answered > 0 || row.responses.count() > 0;
+        !has_answered && row.failed > 0 && row.backend != row.service
+    };
     let failing: Vec<_> = rows.iter().filter(is_failing).collect();
     let answering: Vec<_> = rows.iter().filter(|row| row.answered > 0).collect();
     if failing.is_empty() || answering.is_empty() {

@@ -15,6 +15,7 @@ pub mod named;
 pub mod net;
 pub mod packet;
 pub mod record;
+pub mod request;
 pub mod rule;
 pub mod ruleset;
 pub mod snapshot;

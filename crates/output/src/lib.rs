@@ -15,7 +15,7 @@ mod wording;
 
 pub use escape::write_json;
 pub use json::{
-    AuditFields, Json, loss_name, write_answer_json, write_cluster_audit_json,
+    AuditFields, Json, loss_name, outcome_name, write_answer_json, write_cluster_audit_json,
     write_object_answer_json,
 };
 pub use quiet::Quiet;

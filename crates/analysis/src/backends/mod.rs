@@ -3,14 +3,19 @@
 //! An [`Attempt`] is in exactly one row and one state at a time, and only this module moves it. So a row's
 //! attempts always equal its answered, failed and open ones together.
 
+mod requests;
+mod responses;
+
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use tracer_model::{
     net::{Endpoint, IfIndex},
-    packet::Rcode,
+    request::{RequestCounts, RequestOutcome},
 };
 
-use crate::responses::Responses;
+pub use responses::{ResponseTimes, Responses};
+
+use crate::flow::{Flow, FlowEnds};
 
 /// Attempts on further backends are traced and judged, but have no row.
 const MAX_ROWS: usize = 4096;
@@ -37,7 +42,7 @@ pub struct BackendStats {
     pub resets: u64,
     pub retransmissions: u64,
     pub responses: Responses,
-    pub dns: BTreeMap<Rcode, u64>,
+    pub requests: RequestCounts,
     handshakes: u64,
     handshake_total: Duration,
 }
@@ -54,7 +59,7 @@ impl BackendStats {
             resets: 0,
             retransmissions: 0,
             responses: Responses::default(),
-            dns: BTreeMap::new(),
+            requests: RequestCounts::default(),
             handshakes: 0,
             handshake_total: Duration::ZERO,
         }
@@ -86,9 +91,7 @@ impl BackendStats {
         self.resets += other.resets;
         self.retransmissions += other.retransmissions;
         self.responses.add(&other.responses);
-        for (rcode, count) in &other.dns {
-            *self.dns.entry(*rcode).or_default() += count;
-        }
+        self.requests.add(&other.requests);
         self.handshakes += other.handshakes;
         self.handshake_total = self.handshake_total.saturating_add(other.handshake_total);
     }
@@ -116,15 +119,36 @@ pub struct Attempt {
     /// The table had room for its row.
     is_counted: bool,
     has_path: bool,
+    /// It is a DNS query or a ping, and so moves between rows with its count as a request.
+    is_request: bool,
+}
+
+impl Attempt {
+    fn uncounted(row: RowKey) -> Self {
+        Self {
+            row,
+            state: AttemptState::Open,
+            is_counted: false,
+            has_path: false,
+            is_request: false,
+        }
+    }
+}
+
+impl RowKey {
+    pub(crate) fn of(flow: &Flow, ends: &FlowEnds) -> Self {
+        Self { service: flow.was_seen_on_node.then(|| ends.service()), backend: ends.backend() }
+    }
 }
 
 #[derive(Default)]
-pub(crate) struct Backends(BTreeMap<RowKey, BackendStats>);
+pub(crate) struct Backends {
+    rows: BTreeMap<RowKey, BackendStats>,
+}
 
 impl Backends {
     pub(crate) fn open(&mut self, row: RowKey) -> Attempt {
-        let mut attempt =
-            Attempt { row, state: AttemptState::Open, is_counted: false, has_path: false };
+        let mut attempt = Attempt::uncounted(row);
         self.update(&mut attempt, row, AttemptState::Open);
         attempt
     }
@@ -144,7 +168,11 @@ impl Backends {
         let had_backend = matches!(before.service, Some(service) if service != before.backend);
         if is_retry && had_backend && before.backend != row.backend {
             self.fail(attempt);
-            *attempt = self.open(row);
+            *attempt = Attempt { is_request: attempt.is_request, ..Attempt::uncounted(row) };
+            self.update(attempt, row, AttemptState::Open);
+            if let Some(left) = self.rows.get_mut(&before).filter(|_| attempt.is_request) {
+                left.requests.outcomes[RequestOutcome::Undelivered as usize] += 1;
+            }
         } else {
             self.relocate(attempt, row);
         }
@@ -172,7 +200,7 @@ impl Backends {
     ) {
         if !attempt.has_path
             && let Some(path) = find()
-            && let Some(row) = self.0.get_mut(&attempt.row)
+            && let Some(row) = self.rows.get_mut(&attempt.row)
         {
             row.path = Some(path);
             attempt.has_path = true;
@@ -186,58 +214,52 @@ impl Backends {
         state: AttemptState,
     ) -> Option<&mut BackendStats> {
         if attempt.is_counted
-            && let Some(row) = self.0.get_mut(&attempt.row)
+            && let Some(row) = self.rows.get_mut(&attempt.row)
         {
             *row.count(attempt.state) -= 1;
+            row.requests.total -= u64::from(attempt.is_request);
             if row.attempts() == 0 && key != attempt.row {
-                self.0.remove(&attempt.row);
+                self.rows.remove(&attempt.row);
             }
         }
         attempt.row = key;
         attempt.state = state;
-        attempt.is_counted = self.0.len() < MAX_ROWS || self.0.contains_key(&key);
+        attempt.is_counted = self.rows.len() < MAX_ROWS || self.rows.contains_key(&key);
         if !attempt.is_counted {
             return None;
         }
-        let row = self.0.entry(key).or_insert_with(|| BackendStats::new(key));
+        let row = self.rows.entry(key).or_insert_with(|| BackendStats::new(key));
         *row.count(state) += 1;
+        row.requests.total += u64::from(attempt.is_request);
         Some(row)
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.0.len()
+        self.rows.len()
     }
 
     /// No attempt may be left in a row that is dropped.
     pub(crate) fn retain(&mut self, keep: impl Fn(&RowKey) -> bool) {
-        self.0.retain(|key, _| keep(key));
+        self.rows.retain(|key, _| keep(key));
     }
 
     /// Whether any attempt has called an address that passes the test.
     pub(crate) fn has_called(&self, test: impl Fn(Endpoint) -> bool) -> bool {
-        self.0.keys().filter_map(|key| key.service).any(test)
+        self.rows.keys().filter_map(|key| key.service).any(test)
     }
 
     pub(crate) fn row_mut(&mut self, key: RowKey) -> Option<&mut BackendStats> {
-        self.0.get_mut(&key)
-    }
-
-    /// Whether any backend of a service has answered a request with data.
-    pub(crate) fn has_responded(&self, service: Endpoint) -> bool {
-        let lowest = Endpoint { address: IpAddr::from([0; 4]), port: 0, ..service };
-        let from = self.0.range(RowKey { service: Some(service), backend: lowest }..);
-        from.take_while(|(key, _)| key.service == Some(service))
-            .any(|(_, row)| row.responses.count() > 0)
+        self.rows.get_mut(&key)
     }
 
     pub(crate) fn of_service(&self, service: Endpoint) -> Vec<BackendStats> {
-        self.0.values().filter(|row| row.service == service).cloned().collect()
+        self.rows.values().filter(|row| row.service == service).cloned().collect()
     }
 
     /// The rows of one table or of several nodes' tables, by service and then by backend. Attempts whose
     /// service was not seen join their backend's row, if it has just one.
     pub(crate) fn rows<'a>(tables: impl Iterator<Item = &'a Self> + Clone) -> Vec<BackendStats> {
-        let all = || tables.clone().flat_map(|table| &table.0);
+        let all = || tables.clone().flat_map(|table| &table.rows);
         let mut rows = BTreeMap::new();
         for (key, row) in all() {
             let mut key = *key;

@@ -25,6 +25,7 @@ mod packets_only;
 mod predicted;
 mod programs;
 mod remarks;
+mod requests;
 mod returning;
 mod routing;
 mod rules;
@@ -44,7 +45,6 @@ use self::case::Detector;
 use crate::{candidate::Candidate, diagnosis::Diagnosis};
 
 const DETECTORS: &[Detector] = &[
-    connection::aborted,
     connection::lost_after_pause,
     connection::query_ignored,
     conntrack::expired,
@@ -67,6 +67,7 @@ const DETECTORS: &[Detector] = &[
     programs::call_denied,
     programs::dropped,
     programs::no_backend,
+    requests::aborted,
     returning::own_source,
     routing::reported_elsewhere,
     routing::shadowed_rule,

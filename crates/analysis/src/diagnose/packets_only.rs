@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::{
     case::{Case, Detector},
-    connection, mtu, rules, sockets, tunnel,
+    connection, mtu, requests, rules, sockets, tunnel,
 };
 use crate::{
     candidate::{Candidate, PathStage, Support},
@@ -18,12 +18,12 @@ use crate::{
 };
 
 pub(super) const DETECTORS: &[Detector] = &[
-    connection::aborted,
     connection::query_ignored,
     mtu::exceeded,
     no_reply,
     port_closed,
     prohibited,
+    requests::aborted,
     stray_reply,
     tunnel::no_reply,
 ];

@@ -88,7 +88,7 @@ fn port_note(case: &Case) -> Option<PortNote> {
 pub(super) fn accept_queue_full(case: &Case) -> Option<Candidate> {
     // With the queue full, the listener also ignores the end of a handshake, and the data after it.
     let is_opening = case.exchange.request == RequestKind::Handshake
-        || (case.is_request() && !case.flow.progress.turns.has_responded);
+        || (case.is_request() && !case.flow.progress.turns.tracker.has_answered());
     if case.harm != Harm::Unanswered || !is_opening {
         return None;
     }

@@ -15,7 +15,7 @@ use crate::{
 fn detector_of(cause: &Cause) -> Option<&'static str> {
     use Cause::*;
     Some(match cause {
-        RequestUnanswered { .. } | ConnectionReset(_) => "connection::aborted",
+        RequestUnanswered(_) | ConnectionReset(_) => "requests::aborted",
         IdleTimeout { resetter: None, .. } => "connection::lost_after_pause",
         DnsIgnored { .. } => "connection::query_ignored",
         EntryExpired { .. } => "conntrack::expired",

@@ -13,13 +13,12 @@ use crate::{
 use tracer_model::{
     facts::Facts,
     net::{Direction, Proto},
+    request::{RequestEnd, RequestUpdate},
 };
 
 impl PacketMatcher<'_> {
     pub(super) fn row(&self) -> RowKey {
-        let ends = self.ends();
-        let service = if self.flow.was_seen_on_node { Some(ends.service()) } else { None };
-        RowKey { service, backend: ends.backend() }
+        RowKey::of(self.flow, &self.ends())
     }
 
     /// The row of the packet's flow, for what is counted besides attempts.
@@ -34,12 +33,25 @@ impl PacketMatcher<'_> {
         if exchange.request == RequestKind::Handshake {
             return;
         }
-        let Some(row) = self.backend_stats() else { return };
-        if hop.tuple.proto != Proto::TCP {
-            row.responses.record(hop.time.since(exchange.sent.time), Duration::ZERO);
+        let rcode = packet.dns.as_ref().and_then(|dns| dns.rcode);
+        if let (Some(row), Some(rcode)) = (self.backend_stats(), rcode) {
+            *row.requests.dns.entry(rcode).or_default() += 1;
         }
-        if let Some(rcode) = packet.dns.as_ref().and_then(|dns| dns.rcode) {
-            *row.dns.entry(rcode).or_default() += 1;
+        // A query over TCP is counted with its connection's requests.
+        if hop.tuple.proto != Proto::TCP {
+            let has_failed = rcode.is_some_and(|it| it.is_failure());
+            let update = RequestUpdate {
+                waited_us: hop
+                    .time
+                    .since(exchange.sent.time)
+                    .as_micros()
+                    .try_into()
+                    .unwrap_or(u32::MAX),
+                new_requests: 0,
+                end: if has_failed { RequestEnd::ErrorAnswer } else { RequestEnd::Answered },
+            };
+            let row = self.row();
+            self.backends.count_in(row, self.flow, hop.time, update, Duration::ZERO);
         }
     }
 

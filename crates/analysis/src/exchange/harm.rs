@@ -12,12 +12,13 @@ use tracer_model::{
     net::{Direction, Proto},
     packet::IcmpMeaning,
     record::{DEFAULT_TTL, Namespace, TRACEROUTE_TTL},
+    request::RequestEnd,
     time::Time,
 };
 
 use super::{
+    abort::Abort,
     state::{Exchange, RequestKind},
-    symptoms::Abort,
 };
 use crate::flow::{Disposition, FlowProgress};
 
@@ -142,8 +143,11 @@ impl Exchange {
                 Outcome::Unanswered { waited: now.since(self.opened), sendings: self.repeats + 1 }
             }
             Harm::Refused => Outcome::Refused,
-            Harm::Reset | Harm::Aborted(Abort::Reset { .. }) => Outcome::Reset,
-            Harm::Aborted(Abort::GivenUp { waited, .. }) => Outcome::GivenUp(waited),
+            Harm::Reset | Harm::Aborted(Abort { end: RequestEnd::Reset, .. }) => Outcome::Reset,
+            Harm::Aborted(Abort { end: RequestEnd::GivenUp, waited, .. }) => {
+                Outcome::GivenUp(waited)
+            }
+            Harm::Aborted(_) => Outcome::Failed { has_recovered: false },
             Harm::Degraded => Outcome::Slowed(now.since(self.opened)),
             Harm::Undelivered => Outcome::Undelivered,
             Harm::Duplicated => Outcome::Duplicated,

@@ -16,6 +16,7 @@ use crate::{
     backends::{AttemptState, Backends},
     flow::{Disposition, Flow, FlowEnds, Hop, Packet},
     ids::{ExchangeClass, ExchangeKind},
+    servers::Servers,
 };
 
 /// One packet affects at most this many of its flow's exchanges.
@@ -26,6 +27,7 @@ const MAX_TOUCHED: usize = 64;
 pub(crate) struct PacketMatcher<'a> {
     pub exchanges: &'a mut Exchanges,
     pub backends: &'a mut Backends,
+    pub servers: &'a mut Servers,
     pub exchange_events: &'a mut Vec<ExchangeEvent>,
     pub facts: &'a Facts,
     pub flow: &'a mut Flow,
@@ -155,7 +157,7 @@ impl PacketMatcher<'_> {
             let mut exchange = self.exchanges.make(request, ends, hop);
             exchange.question = self.packet.dns.clone().filter(|_| request == RequestKind::Query);
             if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
-                let attempt = exchange.attempt.insert(self.backends.open(row));
+                let attempt = exchange.attempt.insert(self.backends.open_request(row));
                 self.backends.learn_path(attempt, || hop.backend_path(self.facts));
             }
             self.insert(slot, exchange);

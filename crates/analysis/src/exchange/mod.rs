@@ -8,6 +8,7 @@
 //! drop or an ICMP error. `harm` decides from those and from time-outs whether the caller was harmed. Nothing here
 //! looks for causes.
 
+mod abort;
 mod attempts;
 mod harm;
 mod icmp;
@@ -19,8 +20,9 @@ mod table;
 mod tcp;
 mod unsent;
 
+pub(crate) use abort::Abort;
 pub(crate) use harm::{Assessment, AssessmentTime, CUT_SHORT_WAIT, Harm, WARN_AFTER_DROP};
 pub(crate) use matcher::PacketMatcher;
 pub(crate) use state::{Exchange, FULL_SIZE, RequestKind};
-pub(crate) use symptoms::{Abort, Symptoms};
+pub(crate) use symptoms::Symptoms;
 pub(crate) use table::{ExchangeEvent, Exchanges};

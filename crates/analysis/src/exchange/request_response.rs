@@ -1,44 +1,36 @@
-//! Follows requests and responses on a TCP connection: bytes from the client, then bytes back.
+//! Passes a TCP connection's segments to its [`RequestTracker`], counts its requests, and makes an exchange of each
+//! one that fails.
 //!
-//! viptrace reads no payload, so it cannot know that some bytes need an answer. A request that waits is therefore
-//! no harm in itself, as a long poll shows. It becomes an exchange only when a reset aborts it, or when the client
-//! gives up on it.
+//! A request that only waits is no harm, as a long poll shows. So it has no exchange until it has ended badly.
 
 use std::time::Duration;
 
-use tracer_model::{net::Direction, packet::Transport, record::Limiter};
+use tracer_model::{
+    net::Direction,
+    packet::{MessageClass, MessageStart, Transport},
+    record::Limiter,
+    request::{
+        DataSegment, IDLE_MS, Protocol, RequestDetail, RequestEnd, RequestTracker, RequestUpdate,
+    },
+};
 
 use super::{
+    abort::Abort,
     matcher::PacketMatcher,
     state::{Exchange, RequestKind},
-    symptoms::Abort,
     table::Slot,
 };
-use crate::{
-    flow::{OpenRequest, is_before},
-    ids::ExchangeKind,
-};
+use crate::{flow::is_before, ids::ExchangeKind};
 
-/// A client that closes sooner has cancelled its request, and has not timed out.
-const GIVE_UP_AFTER: Duration = Duration::from_millis(1950);
-/// A connection counts as idle after this long. It is a second, less a delayed ACK.
-const PAUSE: Duration = Duration::from_millis(900);
-
-/// Whether a segment has the size of a control message that needs no answer: HTTP/2's acknowledgements and window
-/// updates, bare or in TLS, and TLS's own closing alert and last handshake message.
-fn is_control_size(bytes: u32) -> bool {
-    const HTTP2_FRAMES: [u32; 5] = [9, 13, 17, 26, 30];
-    const RECORD_OVERHEADS: [u32; 4] = [0, 21, 22, 29];
-    const TLS_MESSAGES: [u32; 10] = [23, 24, 31, 53, 69, 85, 58, 64, 74, 80];
-    let is_frame = |overhead: &u32| HTTP2_FRAMES.contains(&bytes.wrapping_sub(*overhead));
-    TLS_MESSAGES.contains(&bytes) || RECORD_OVERHEADS.iter().any(is_frame)
-}
+const PAUSE: Duration = Duration::from_millis(IDLE_MS as u64);
+/// What an HTTP server answers to bytes that it cannot parse.
+const BAD_REQUEST: MessageStart = MessageStart::new(MessageClass::HttpStatus, 400);
 
 impl PacketMatcher<'_> {
     /// Call it before the segment's flags and numbers are taken into the flow's progress.
     pub(super) fn track_request(&mut self, is_through: bool) {
         let hop = self.hop;
-        let Transport::Tcp { ack, flags, window, .. } = hop.transport else { return };
+        let Transport::Tcp { seq, ack, flags, window } = hop.transport else { return };
         if !self.packet.is_new_sending() {
             return;
         }
@@ -47,33 +39,42 @@ impl PacketMatcher<'_> {
         {
             row.retransmissions += 1;
         }
-        let progress = &self.flow.progress;
-        if !self.flow.has_known_client() || !progress.answered || progress.closed {
+        let segment = self.new_data(seq, flags.syn());
+        let has_known_client = self.flow.has_known_client();
+        let progress = &mut self.flow.progress;
+        let turns = &mut progress.turns;
+        if flags.opens() && !hop.is_retransmission {
+            turns.tracker = RequestTracker::from_syn();
+        }
+        turns.has_asked |= hop.direction == Direction::Original
+            && segment.is_some_and(|it| it.message.class == MessageClass::HttpRequest);
+        // The request may be the first packet that is seen of an older connection.
+        let is_open = progress.answered || !(flags.syn() || flags.rst());
+        if !(has_known_client || turns.has_asked) || !is_open || progress.closed {
             return;
         }
-        let new_bytes = if hop.is_retransmission { 0 } else { self.packet.first().headers.payload };
+
+        let is_two_way = progress.has_passed[Direction::Reply as usize];
         let sent_up_to = progress.streams[Direction::Original as usize].next;
         let acks_request = flags.ack() && matches!(sent_up_to, Some(next) if !is_before(ack, next));
         match hop.direction {
             Direction::Original => {
-                if new_bytes > 0 {
-                    self.client_data(new_bytes);
-                }
-                if flags.fin() || flags.rst() {
-                    self.client_leaves();
+                segment.into_iter().for_each(|segment| self.client_data(&segment));
+                // With asymmetric routing the answer bypasses this node.
+                if (flags.fin() || flags.rst()) && is_two_way {
+                    self.feed(MessageStart::default(), |it| it.client_leaves(hop.time.0));
                 }
             }
             Direction::Reply if flags.rst() => return self.server_reset(acks_request, is_through),
             Direction::Reply => {
-                if new_bytes > 0 {
-                    self.server_data();
-                } else if flags.fin() {
-                    self.server_closes();
-                }
-                let turns = &mut self.flow.progress.turns;
                 (turns.server_ttl, turns.is_window_closed) = (hop.ttl, window == 0);
-                if let Some(request) = &mut turns.request {
-                    request.is_acknowledged |= acks_request || window == 0;
+                turns.is_acknowledged |= acks_request || window == 0;
+                if let Some(segment) = segment {
+                    self.forget_unreadable_answers();
+                    self.feed(segment.message, |it| it.server_data(&segment));
+                }
+                if flags.fin() && is_through {
+                    self.feed(MessageStart::default(), |it| it.server_closes(hop.time.0, false));
                 }
             }
         }
@@ -84,59 +85,108 @@ impl PacketMatcher<'_> {
         }
     }
 
-    /// How long the connection had been idle before this packet, if that was long enough to count.
-    fn pause(&self) -> Option<Duration> {
-        let idle = self.hop.time.since(self.flow.progress.turns.last_packet?);
-        Some(idle).filter(|idle| *idle >= PAUSE)
+    /// The segment's data, unless it has none or has been seen before.
+    fn new_data(&mut self, seq: u32, is_syn: bool) -> Option<DataSegment> {
+        let (hop, bytes) = (self.hop, self.packet.first().headers.payload);
+        let expected = &mut self.flow.progress.turns.expected[hop.direction as usize];
+        let end = seq.wrapping_add(bytes).wrapping_add(is_syn.into());
+        // A keepalive may carry one byte that has been sent before.
+        let is_old = hop.is_retransmission || expected.is_some_and(|next| !is_before(next, end));
+        if is_old || (bytes == 0 && !is_syn) {
+            return None;
+        }
+        let is_in_order = expected.replace(end).is_none_or(|next| next == seq);
+        // A tracepoint cannot read the payload of every skb, so another hit may have the class.
+        let mut read = self.packet.hits.iter().map(|hit| hit.at.message);
+        let message = read.find(|it| is_in_order && it.class != MessageClass::Unread);
+        (bytes > 0).then(|| DataSegment {
+            time: hop.time.0,
+            bytes,
+            message: message.unwrap_or_default(),
+        })
     }
 
-    fn client_data(&mut self, bytes: u32) {
-        let (now, pause) = (self.hop.time, self.pause());
-        let turns = &mut self.flow.progress.turns;
-        let is_control = turns.has_responded && is_control_size(bytes);
-        match &mut turns.request {
-            // A client that times out may send a control message, such as TLS's closing alert, before its FIN.
-            Some(request)
-                if request.expects_answer
-                    && now.since(request.last) >= PAUSE
-                    && is_control_size(bytes) => {}
-            Some(request) if request.expects_answer || is_control || !turns.has_responded => {
-                // A client that goes on writing after a while is not waiting for anything.
-                request.expects_answer &= now.since(request.last) < PAUSE
-                    || turns.is_window_closed
-                    || !request.is_acknowledged;
-                request.bytes = request.bytes.saturating_add(bytes);
-                request.last = now;
-            }
-            _ => {
-                let is_answer = std::mem::take(&mut turns.is_server_asking) && pause.is_none();
-                let expects_answer = !is_answer && !is_control;
-                turns.request = Some(OpenRequest {
-                    first: now,
-                    last: now,
-                    bytes,
-                    expects_answer,
-                    pause,
-                    is_acknowledged: false,
-                });
-            }
+    fn client_data(&mut self, segment: &DataSegment) {
+        let (now, turns) = (self.hop.time, &mut self.flow.progress.turns);
+        if !turns.tracker.is_waiting() {
+            let idle = turns.last_packet.map(|last| now.since(last));
+            (turns.began, turns.pause) = (now, idle.filter(|idle| *idle >= PAUSE));
+            turns.is_acknowledged = false;
+        }
+        self.feed(segment.message, |it| it.client_data(segment));
+    }
+
+    /// Gives the tracker a segment that starts with `message`, and acts on what it makes of that.
+    fn feed(
+        &mut self,
+        message: MessageStart,
+        step: impl FnOnce(&mut RequestTracker) -> RequestUpdate,
+    ) {
+        let (hop, backend) = (self.hop, self.flow.ends.backend());
+        let tracker = &mut self.flow.progress.turns.tracker;
+        let before = tracker.request();
+        let mut update = step(tracker);
+        // An answer changes what is known of the request, and a client's segment may be the request itself.
+        let request = if update.end.is_answer() { before } else { tracker.request() };
+        if message.class == MessageClass::ServerHello && request.is_first {
+            self.servers.note_accepted(backend, &request);
+        }
+        if update == RequestUpdate::NONE {
+            return;
+        }
+
+        let abort = self.abort(update, request, message);
+        let is_rejected = message == BAD_REQUEST && request.is_first;
+        if is_rejected && update.end == RequestEnd::Answered && abort.mismatch(backend).is_some() {
+            update.end = RequestEnd::ErrorAnswer;
+        }
+        let is_of_handshake =
+            matches!(update.end, RequestEnd::LeftAtCertificate | RequestEnd::LeftAfterHandshake);
+        if is_of_handshake {
+            // A client that this server serves has only had no use for one more connection.
+            let is_spare = self.servers.has_served(self.flow.ends.original.src, backend);
+            let is_check =
+                update.end == RequestEnd::LeftAfterHandshake && abort.serves_others(hop.time);
+            update.end =
+                if is_spare || is_check { RequestEnd::None } else { RequestEnd::LeftAtCertificate };
+        }
+        self.count_request(update, message);
+        match update.end {
+            RequestEnd::None => {}
+            RequestEnd::Answered => self.answered(&request, is_rejected),
+            _ => self.failed(abort),
         }
     }
 
-    fn server_data(&mut self) {
-        self.abandon(Slot::Response);
-        self.forget_unreadable_answers();
-        let (hop, pause) = (self.hop, self.pause());
-        let turns = &mut self.flow.progress.turns;
-        let Some(request) = turns.request.take().filter(|request| request.expects_answer) else {
-            turns.is_server_asking |= turns.has_responded && pause.is_some();
-            return;
-        };
-        turns.has_responded = true;
-        turns.is_server_asking = false;
-        let queue = hop.limiters(self.facts).map(Limiter::delay).max().unwrap_or_default();
-        if let Some(row) = self.backend_stats() {
-            row.responses.record(hop.time.since(request.last), queue);
+    fn abort(&self, update: RequestUpdate, request: RequestDetail, message: MessageStart) -> Abort {
+        let turns = &self.flow.progress.turns;
+        Abort {
+            end: update.end,
+            waited: Duration::from_micros(update.waited_us.into()),
+            request,
+            message,
+            server: self.servers.history(self.flow.ends.backend()),
+            usual_ttl: turns.server_ttl,
+            is_window_closed: turns.is_window_closed,
+            is_repeated: false,
+        }
+    }
+
+    fn count_request(&mut self, update: RequestUpdate, message: MessageStart) {
+        let queue = self.hop.limiters(self.facts).map(Limiter::delay).max().unwrap_or_default();
+        let status = (message.class == MessageClass::HttpStatus).then_some(message.number);
+        let status = status.filter(|_| update.end != RequestEnd::None);
+        self.backends.count_request(self.flow, self.hop.time, update, status, queue);
+    }
+
+    fn answered(&mut self, request: &RequestDetail, is_rejected: bool) {
+        let (client, backend) = (self.flow.ends.original.src, self.flow.ends.backend());
+        self.servers.note_answer(backend, self.hop.time);
+        if request.is_first && !is_rejected {
+            self.servers.note_accepted(backend, request);
+            if matches!(request.protocol, Protocol::Tls | Protocol::Http2InTls) {
+                self.servers.note_served(client, backend);
+            }
         }
         self.worked(ExchangeKind::Response);
     }
@@ -156,60 +206,53 @@ impl PacketMatcher<'_> {
         }
     }
 
-    fn client_leaves(&mut self) {
-        let progress = &self.flow.progress;
-        let Some(request) = progress.turns.request else { return };
-        let waited = self.hop.time.since(request.last);
-        let has_server_left = progress.streams.iter().any(|stream| stream.finished);
-        // A query over TCP is an exchange of its own.
-        let is_query = self.packet.first().headers.is_dns();
-        let has_waited_in_vain =
-            request.expects_answer && request.is_acknowledged && waited >= GIVE_UP_AFTER;
-        if has_waited_in_vain && !has_server_left && !is_query {
-            let window_closed = progress.turns.is_window_closed;
-            let abort = Abort::GivenUp { waited, bytes: request.bytes, window_closed };
-            self.note_abort(request, abort, None);
-        }
-    }
-
-    /// A server that never responds, such as a log sink, sends its FIN as soon as the client has. That is no
-    /// failure.
-    fn server_closes(&mut self) {
-        if !self.backends.has_responded(self.flow.ends.service()) {
-            self.abandon(Slot::Response);
-        }
-    }
-
     fn server_reset(&mut self, acks_request: bool, is_through: bool) {
+        let hop = self.hop;
         if let Some(row) = self.backend_stats() {
             row.resets += 1;
         }
-        let progress = &self.flow.progress;
-        let (Some(request), usual_ttl) = (progress.turns.request, progress.turns.server_ttl) else {
-            return;
-        };
-        let has_client_left = progress.streams[Direction::Original as usize].finished;
-        // A reset that the node provoked, as by a REJECT or a missed NAT, has an exchange already.
-        let is_provoked = |exchange: &Exchange| matches!(&exchange.symptoms, Some(symptoms) if symptoms.provoke_reset());
-        let is_client_waiting = request.expects_answer && !has_client_left;
-        if !is_client_waiting || !is_through || !self.slots_where(is_provoked).is_empty() {
-            return;
-        }
         // Whoever acknowledged the request still knew the connection. A reset with an unusual TTL is a middlebox's.
-        let is_from_middlebox = self.hop.ttl != usual_ttl;
-        let was_forgotten = !request.is_acknowledged
-            && (is_from_middlebox || (progress.turns.has_responded && !acks_request));
-        let pause = request.pause.filter(|_| was_forgotten);
-        self.note_abort(request, Abort::Reset { usual_ttl }, pause);
+        let turns = &mut self.flow.progress.turns;
+        let was_forgotten = !turns.is_acknowledged
+            && (hop.ttl != turns.server_ttl || (turns.tracker.has_answered() && !acks_request));
+        turns.forgotten_after = turns.pause.filter(|_| was_forgotten);
+        if is_through {
+            self.feed(MessageStart::default(), |it| it.server_closes(hop.time.0, true));
+        }
     }
 
-    fn note_abort(&mut self, request: OpenRequest, abort: Abort, pause: Option<Duration>) {
+    /// Opens the exchange of a request that has failed, unless another exchange accounts for it.
+    pub(super) fn failed(&mut self, mut abort: Abort) {
+        let (hop, turns) = (self.hop, &self.flow.progress.turns);
+        let (began, pause) = (turns.began, turns.forgotten_after);
+        // A request that the server has not acknowledged is the network's doing, and a query over TCP has its own exchange.
+        let is_lost = !turns.is_acknowledged || self.packet.first().headers.is_dns();
+        // So has a reset that the node provoked, as by a REJECT or a missed NAT.
+        let is_provoked = |exchange: &Exchange| matches!(&exchange.symptoms, Some(symptoms) if symptoms.provoke_reset());
+        match abort.end {
+            RequestEnd::GivenUp if is_lost || self.is_reply_stalled() => return,
+            RequestEnd::GivenUp => {
+                abort.is_repeated =
+                    self.servers.note_given_up(self.flow.ends.backend(), hop.time, abort.waited);
+            }
+            _ if hop.transport.tcp_flags().rst() && !self.slots_where(is_provoked).is_empty() => {
+                return;
+            }
+            _ => {}
+        }
         if self.exchanges.get(self.flow, Slot::Response).is_some() {
             return;
         }
-        let mut exchange = self.exchanges.make(RequestKind::Response, self.ends(), self.hop);
-        (exchange.opened, exchange.pause) = (request.first, pause);
-        exchange.symptoms_mut(self.hop.time).abort = Some(abort);
+        let mut exchange = self.exchanges.make(RequestKind::Response, self.ends(), hop);
+        (exchange.opened, exchange.pause) = (began, pause);
+        exchange.symptoms_mut(hop.time).abort = Some(abort);
         self.insert(Slot::Response, exchange);
+    }
+
+    /// Whether the server's data is being lost, as the full-size segments of its certificate are behind a small MTU.
+    fn is_reply_stalled(&mut self) -> bool {
+        self.exchanges
+            .get(self.flow, Slot::Stream(Direction::Reply))
+            .is_some_and(|it| it.repeats > 0 || matches!(it.request, RequestKind::Gap { .. }))
     }
 }

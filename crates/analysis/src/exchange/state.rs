@@ -37,7 +37,7 @@ pub(crate) enum RequestKind {
         start: u32,
         end: u32,
     },
-    /// Bytes from a TCP client, and the first byte back. It is an exchange only once it has been aborted.
+    /// Bytes from a TCP client, and the first byte back. It is an exchange only once it has failed.
     Response,
     /// A packet that expects no answer. It is an exchange only because it showed a symptom.
     Single,
@@ -138,6 +138,7 @@ impl Exchange {
             | Outcome::Duplicated => Severity::Warning,
             _ => Severity::Error,
         };
+        let severity = severity.min(diagnosis.candidate.cause.severity_limit());
         let (class, first_seen, last_seen) = (self.class(), self.opened, self.last_seen());
         Diagnosis { class, severity, outcome, first_seen, last_seen, ..diagnosis }
     }

@@ -1,7 +1,5 @@
 //! The symptoms that packets show, and the drops that are routine and so are none.
 
-use std::time::Duration;
-
 use tracer_model::{
     decision::{Engine, Verdict},
     facts::Facts,
@@ -12,6 +10,7 @@ use tracer_model::{
     time::Time,
 };
 
+use super::abort::Abort;
 use crate::flow::{Disposition, Flow, Hop, Packet, PacketDrop};
 
 /// The packets of one exchange that did not go as they should.
@@ -30,20 +29,6 @@ pub(crate) struct Symptoms {
     /// An end reset the connection because of one of the above.
     pub reset: bool,
     pub abort: Option<Abort>,
-}
-
-/// How a request on an open connection ended with no answer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Abort {
-    /// A reset came from the server's side, whose other packets had this TTL.
-    Reset {
-        usual_ttl: u8,
-    },
-    GivenUp {
-        waited: Duration,
-        bytes: u32,
-        window_closed: bool,
-    },
 }
 
 /// The symptoms that one packet shows.

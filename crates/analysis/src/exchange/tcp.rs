@@ -153,11 +153,13 @@ impl PacketMatcher<'_> {
             _ => RequestKind::Data { start, end },
         };
         self.ask(slot, request);
-        if let (Direction::Original, Some(open)) = (hop.direction, self.flow.progress.turns.request)
-            && open.first == hop.time
+        let turns = &self.flow.progress.turns;
+        let (pause, begins_request) = (turns.pause, turns.began == hop.time);
+        if hop.direction == Direction::Original
+            && begins_request
             && let Some(exchange) = self.exchanges.get(self.flow, slot)
         {
-            exchange.pause = open.pause;
+            exchange.pause = pause;
         }
     }
 }

@@ -73,6 +73,10 @@ impl<K: Copy + Eq + Hash + Into<u64>, V> Numbered<K, V> {
         self.length = self.values().count();
     }
 
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.older.values_mut().chain(self.newest.iter_mut().flatten().map(|(_, value)| value))
+    }
+
     pub(super) fn values(&self) -> impl Iterator<Item = &V> {
         self.older.values().chain(self.newest.iter().flatten().map(|(_, value)| value))
     }

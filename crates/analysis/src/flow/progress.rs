@@ -5,6 +5,7 @@ use std::time::Duration;
 use tracer_model::{
     finding::{FlowId, ReturnedCall},
     net::Direction,
+    request::RequestTracker,
     time::Time,
 };
 
@@ -74,29 +75,24 @@ pub struct StreamState {
 /// Where a TCP connection is in its cycle of request and response.
 #[derive(Debug, Default)]
 pub struct RequestState {
-    /// What the client has sent since the server last sent data.
-    pub request: Option<OpenRequest>,
-    /// The server has sent data after a request.
-    pub has_responded: bool,
-    /// The server spoke unasked, so what the client sends next is an answer.
-    pub is_server_asking: bool,
+    pub tracker: RequestTracker,
+    /// The sequence number of each direction's next new byte.
+    pub expected: [Option<u32>; 2],
+    /// An HTTP request has shown which end is the client.
+    pub has_asked: bool,
+    /// When the latest request's first byte was sent, and for how long no packet at all had passed before that, if
+    /// that was long enough to count.
+    pub began: Time,
+    pub pause: Option<Duration>,
+    /// That pause, if a reset then came from someone who no longer knew the connection.
+    pub forgotten_after: Option<Duration>,
+    pub is_acknowledged: bool,
     pub last_packet: Option<Time>,
     /// The TTL of the server's latest packet, and whether that advertised a zero window.
     pub server_ttl: u8,
     pub is_window_closed: bool,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct OpenRequest {
-    /// When its first and its latest byte were sent.
-    pub first: Time,
-    pub last: Time,
-    pub bytes: u32,
-    /// Nothing suggests that it needs no answer.
-    pub expects_answer: bool,
-    /// How long the connection had been idle before it, if that was long enough to count.
-    pub pause: Option<Duration>,
-    pub is_acknowledged: bool,
+    /// The failure of the whole connection has been counted as that of a request.
+    pub has_counted_failure: bool,
 }
 
 /// Compares two TCP sequence numbers, which wrap.

@@ -127,6 +127,10 @@ impl FlowTable {
         self.flows.values().map(AsRef::as_ref)
     }
 
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
+        self.flows.values_mut().map(AsMut::as_mut)
+    }
+
     /// Removes a flow if there are too many, and says whether it was still active. A flow with an open
     /// exchange stays until that has been judged, and there are fewer of those than flows are kept.
     pub(crate) fn evict(&mut self, now: Time) -> Option<(Box<Flow>, bool)> {

@@ -34,8 +34,9 @@ impl NodeState {
         if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
-        let Self { exchanges, backends, exchange_events, facts, .. } = self;
-        PacketMatcher { exchanges, backends, exchange_events, facts, flow, packet, hop }.run();
+        let Self { exchanges, backends, servers, exchange_events, facts, .. } = self;
+        PacketMatcher { exchanges, backends, servers, exchange_events, facts, flow, packet, hop }
+            .run();
         if let Some(announcement) = self.diagnoser.changes.note_remote(packet, hop, facts) {
             self.announcements.push((hop.time, announcement));
         }
@@ -124,11 +125,8 @@ impl NodeState {
             flow.progress.is_handshake_dropped |= harm.is_some()
                 && exchange.request == RequestKind::Handshake
                 && exchange.deciding_drop().is_some();
-            let attempt = exchange.attempt.as_mut().or(flow.progress.attempt.as_mut());
-            if let (Some(attempt), Some(harm)) = (attempt, harm)
-                && harm != Harm::Duplicated
-            {
-                self.backends.fail(attempt);
+            if harm.is_some_and(|harm| harm != Harm::Duplicated) {
+                self.backends.count_harm(flow, exchange, now);
             }
             if let Some(harm) = harm
                 && let Some(outcome) = exchange.outcome(harm, &flow.progress, now)
@@ -142,6 +140,12 @@ impl NodeState {
             }
             false
         });
+        if is_end {
+            for flow in self.tracker.flows.iter_mut() {
+                let update = flow.progress.turns.tracker.finish(now.0);
+                self.backends.count_request(flow, now, update, None, Duration::ZERO);
+            }
+        }
         while let Some(failure) = self.diagnoser.lookups.next_certain(now, is_end) {
             self.report(failure);
         }

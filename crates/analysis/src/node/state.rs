@@ -28,6 +28,7 @@ use crate::{
     objects::ObjectState,
     output::Counts,
     select::Selection,
+    servers::Servers,
 };
 
 /// A packet that left for a node this shortly before its trace ended may have arrived after it.
@@ -57,6 +58,7 @@ pub(crate) struct NodeState {
     pub tracker: Tracker,
     pub exchanges: Exchanges,
     pub backends: Backends,
+    pub servers: Servers,
     pub diagnoser: Diagnoser,
     pub gaps: Gaps,
     /// When the kernel skipped a probe. That loses no packet on an interface, since tc programs are never skipped.

@@ -88,7 +88,10 @@ impl EndpointHistory {
     }
 
     pub(super) fn is_in_flux(&self, failure: &FailureView) -> bool {
-        let is_refused = matches!(failure.cause.code(), Code::PortClosed | Code::ConnectionReset);
+        let is_refused = matches!(
+            failure.cause.code(),
+            Code::PortClosed | Code::ConnectionReset | Code::ConnectionClosed
+        );
         self.of(failure)
             .is_some_and(|it| is_refused && (it.first_answer.is_some() || it.joined.is_some()))
     }

@@ -289,7 +289,7 @@ fn throttling(failure: &FailureView, facts: &Facts) -> Option<ObjectFault> {
     let is_slow = matches!(
         failure.cause,
         Cause::AcceptQueueFull { .. }
-            | Cause::RequestUnanswered { .. }
+            | Cause::RequestUnanswered(_)
             | Cause::NoReply { .. }
             | Cause::DnsIgnored { .. }
     );

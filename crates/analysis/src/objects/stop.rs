@@ -52,7 +52,10 @@ impl<'a> FailureView<'a> {
         let is_unprogrammed = matches!(self.cause, Cause::PodNotProgrammed { .. });
         self.ending().found_no_server()
             || is_unprogrammed
-            || matches!(self.cause.code(), ConnectionReset | RequestUnanswered | AcceptQueueFull)
+            || matches!(
+                self.cause.code(),
+                ConnectionReset | ConnectionClosed | RequestUnanswered | AcceptQueueFull
+            )
     }
 
     fn ending(&self) -> Stop {

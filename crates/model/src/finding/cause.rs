@@ -6,7 +6,8 @@ use ipnet::IpNet;
 use strum::{EnumDiscriminants, EnumIter};
 
 use super::{
-    change::Change, code::Code, detail::*, failure::Prediction, simulated::SimulatedFailure,
+    change::Change, code::Code, detail::*, failure::Prediction, request::*,
+    simulated::SimulatedFailure,
 };
 use crate::{
     cluster::{self, ObjectName, ServicePort},
@@ -233,9 +234,23 @@ pub enum Cause {
 
     // After the handshake.
     ConnectionReset(ResetSender),
-    RequestUnanswered {
-        bytes: u32,
-        window_closed: bool,
+    RequestUnanswered(UnansweredRequest),
+    ConnectionClosed(ClosedRequest),
+    /// The server closed an idle connection, with a FIN or a reset, as a request was on its way.
+    ClosedWhenIdle {
+        pause: Duration,
+        is_reset: bool,
+    },
+    Tls(TlsFault),
+    /// The server wants a header of the PROXY protocol and got none, or the reverse.
+    ProxyHeader {
+        is_missing: bool,
+        skips_balancer: bool,
+    },
+    /// `is_probe` is for the node's own call to a pod that is not ready.
+    HttpError {
+        status: u16,
+        is_probe: bool,
     },
     /// With no resetter, the packets after the pause were lost.
     IdleTimeout {

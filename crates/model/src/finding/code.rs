@@ -51,6 +51,9 @@ pub enum Code {
     StaleNodeRoutes,
     NameNotFound,
     EndpointLifecycle,
+    ConnectionClosed,
+    TlsError,
+    HttpError,
 }
 
 #[derive(Clone, Copy, Debug, Display, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

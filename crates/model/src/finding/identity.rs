@@ -12,6 +12,7 @@ use super::{
     code::Code,
     detail::*,
     failure::{Failure, Prediction},
+    request::TlsFault,
     witness::Witness,
 };
 use crate::{
@@ -50,6 +51,8 @@ pub enum Subject {
     Between(Code, String, String),
     /// How the model has calls fail, the pod that they fail in, and what they fail by.
     Predicted(Discriminant<Failure>, Option<String>, Box<Subject>),
+    /// A service, and how its handshakes fail.
+    Tls(Endpoint, Discriminant<TlsFault>),
     /// One of a cause's few forms, or an ip rule's priority.
     Number(u32),
     /// The objects account for it, whatever became of each packet.
@@ -99,8 +102,11 @@ impl Cause {
             CallFailed { error: EPERM, .. } => Code::KernelDrop,
             CallFailed { .. } => Code::NoRoute,
             ConnectionReset(_) => Code::ConnectionReset,
-            RequestUnanswered { .. } => Code::RequestUnanswered,
-            IdleTimeout { .. } => Code::IdleTimeout,
+            RequestUnanswered(_) => Code::RequestUnanswered,
+            ConnectionClosed(_) | ProxyHeader { .. } => Code::ConnectionClosed,
+            Tls(_) => Code::TlsError,
+            HttpError { .. } => Code::HttpError,
+            IdleTimeout { .. } | ClosedWhenIdle { .. } => Code::IdleTimeout,
             PacketLoss { .. } => Code::PacketLoss,
             DnsFailure(_) | DnsIgnored { .. } => Code::DnsError,
             SearchPath { .. } => Code::DnsSearchPath,
@@ -154,7 +160,10 @@ impl Cause {
             }
             DnsFailure(rcode) => Subject::Answer(witness.service.at.address, *rcode),
             DnsIgnored { .. } | IdleTimeout { .. } | CallDenied { .. } => service,
-            AcceptQueueFull { .. } | ConnectionReset(_) | RequestUnanswered { .. } => backend,
+            ClosedWhenIdle { .. } | ProxyHeader { .. } => service,
+            ConnectionClosed(_) | HttpError { .. } => backend,
+            Tls(fault) => Subject::Tls(witness.service.at, discriminant(fault)),
+            AcceptQueueFull { .. } | ConnectionReset(_) | RequestUnanswered(_) => backend,
             NoFreePort { pod: link, .. } | PodNotProgrammed { link, .. } => {
                 Subject::Link(link.as_ref().map(|link| link.index))
             }

@@ -14,6 +14,7 @@ mod detail;
 mod failure;
 mod identity;
 mod object;
+mod request;
 mod simulated;
 mod witness;
 
@@ -29,6 +30,7 @@ pub use detail::*;
 pub use failure::{Failure, PathInput, Prediction};
 pub use identity::Subject;
 pub use object::*;
+pub use request::*;
 use serde::{Deserialize, Serialize};
 pub use simulated::{FailureDetail, SimulatedFailure};
 pub use witness::{IcmpReport, LastSeen, Outcome, Witness};

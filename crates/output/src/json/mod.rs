@@ -2,6 +2,7 @@
 
 mod answer;
 mod audit;
+mod requests;
 
 use std::{
     collections::BTreeMap,
@@ -11,6 +12,7 @@ use std::{
 
 pub use answer::{write_answer_json, write_object_answer_json};
 pub use audit::{AuditFields, write_cluster_audit_json};
+pub use requests::outcome_name;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use tracer_analysis::{
@@ -424,27 +426,7 @@ impl<W: Write> Output for Json<W> {
             probes: &'a BTreeMap<String, u64>,
             ending: Ending,
         }
-        let backends = summary.backends.iter().map(|row| {
-            json!({
-                "service": AsString(row.service),
-                "service_name": facts.last_name(row.service).map(AsString),
-                "backend": AsString(row.backend),
-                "backend_name": facts.last_name(row.backend).map(AsString),
-                "proto": AsString(row.service.proto),
-                "attempts": row.attempts(),
-                "answered": row.answered,
-                "failed": row.failed,
-                "open": row.open,
-                "handshake_us": row.handshake().map(|took| took.as_micros() as u64),
-                "resets": row.resets,
-                "retransmissions": row.retransmissions,
-                "response_us": row.responses.times().map(|times| {
-                    let [p50, p99, max] = [times.median, times.p99, times.max].map(|it| it.as_micros() as u64);
-                    json!({ "p50": p50, "p99": p99, "max": max })
-                }),
-                "dns": row.dns,
-            })
-        });
+        let backends = summary.backends.iter().map(|row| requests::backend(row, facts));
         let findings = summary.findings.iter().map(|finding| {
             json!({
                 "id": finding.id,

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 use tracer_analysis::{BackendPath, BackendStats};
-use tracer_model::facts::Facts;
+use tracer_model::{facts::Facts, request::RequestOutcome};
 
 use super::{
     ends::NamedAddress,
     excerpt::{Excerpt, clip},
 };
-use crate::wording::{duration, response_codes, response_times};
+use crate::wording::{duration, response_codes, response_times, unanswered};
 
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 100;
@@ -22,6 +22,7 @@ pub(super) struct BackendRow {
     pub backend: Option<NamedAddress>,
     pub path: String,
     pub attempts: u64,
+    pub requests: u64,
     pub answered: u64,
     pub failed: u64,
     pub handshake: String,
@@ -29,13 +30,14 @@ pub(super) struct BackendRow {
     pub retransmissions: u64,
     /// The median, the 99th percentile and the maximum.
     pub response: String,
-    pub dns: String,
+    /// How the other requests ended, and the codes of the answers.
+    pub outcomes: String,
 }
 
 /// The services with failures come first.
 pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<BackendRow> {
     let mut all: Vec<_> = backends.iter().collect();
-    all.sort_by_key(|row| Reverse((row.failed, row.attempts())));
+    all.sort_by_key(|row| Reverse((row.requests.failed(), row.attempts())));
     let Excerpt { mut shown, more } = Excerpt::first(MAX_ROWS, all);
     let services: Vec<_> = shown.iter().map(|row| row.service).collect();
     shown.sort_by_cached_key(|row| services.iter().position(|service| *service == row.service));
@@ -43,6 +45,8 @@ pub(super) fn rows(backends: &[BackendStats], facts: &Facts) -> Excerpt<BackendR
 }
 
 fn row(row: &BackendStats, facts: &Facts) -> BackendRow {
+    let codes = Some(response_codes(&row.requests)).filter(|it| !it.is_empty());
+    let outcomes = unanswered(&row.requests).chain(codes);
     BackendRow {
         service: NamedAddress::new(row.service, facts),
         backend: (row.backend != row.service).then(|| NamedAddress::new(row.backend, facts)),
@@ -55,12 +59,13 @@ fn row(row: &BackendStats, facts: &Facts) -> BackendRow {
             None => String::new(),
         }),
         attempts: row.attempts(),
-        answered: row.answered,
-        failed: row.failed,
+        requests: row.requests.total,
+        answered: row.requests.of(RequestOutcome::Answered),
+        failed: row.requests.failed(),
         handshake: row.handshake().map(|took| duration(took).to_string()).unwrap_or_default(),
         resets: row.resets,
         retransmissions: row.retransmissions,
         response: response_times(row).unwrap_or_default(),
-        dns: response_codes(row),
+        outcomes: outcomes.collect::<Vec<_>>().join(", "),
     }
 }

@@ -73,8 +73,8 @@ impl Document {
 
         if !self.backends.shown.is_empty() {
             text += "\n### Backends\n\n\
-                     | called | backend | path | attempts | answered | failed | resets | resent | handshake | first byte: median / p99 / max | DNS |\n\
-                     |---|---|---|--:|--:|--:|--:|--:|--:|--:|---|\n";
+                     | called | backend | path | attempts | requests | answered | failed | resets | resent | handshake | first byte: median / p99 / max | outcomes |\n\
+                     |---|---|---|--:|--:|--:|--:|--:|--:|--:|--:|---|\n";
             text += &fit(&self.backends, BACKENDS, "Backends", row);
             text += &fit(&self.patterns, NOTES, "Patterns", |it| format!("\n{}\n", span(it)));
         }
@@ -110,13 +110,13 @@ fn environment(node: &Environment, room: usize) -> String {
 
 fn row(row: &BackendRow) -> String {
     let named = |named: &NamedAddress| span(&format!("{} {}", named.address, named.name));
-    let BackendRow { attempts, answered, failed, resets, retransmissions, .. } = row;
-    let BackendRow { service, backend, path, handshake, response, dns, .. } = row;
+    let BackendRow { attempts, requests, answered, failed, resets, retransmissions, .. } = row;
+    let BackendRow { service, backend, path, handshake, response, outcomes, .. } = row;
     let (service, backend) = (named(service), backend.as_ref().map(named).unwrap_or_default());
     let failed = if *failed > 0 { format!("**{failed}**") } else { failed.to_string() };
     let path = span(path);
     format!(
-        "| {service} | {backend} | {path} | {attempts} | {answered} | {failed} | {resets} | {retransmissions} | \
-         {handshake} | {response} | {dns} |\n"
+        "| {service} | {backend} | {path} | {attempts} | {requests} | {answered} | {failed} | {resets} | {retransmissions} | \
+         {handshake} | {response} | {outcomes} |\n"
     )
 }

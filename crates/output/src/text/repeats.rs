@@ -94,7 +94,7 @@ impl FlowFolds {
         let progress = &traced.flow.progress;
         let has_ended_well = progress.closed
             && progress.answered
-            && progress.turns.request.is_none()
+            && !progress.turns.tracker.is_waiting()
             && progress.open_exchanges == 0;
         if has_ended_well {
             self.held.remove(&id);

@@ -3,14 +3,22 @@
 use std::io::{self, Write};
 
 use tracer_analysis::{BackendStats, Summary};
-use tracer_model::{facts::Facts, finding::Severity, net::Endpoint, record::WatchCounters};
+use tracer_model::{
+    facts::Facts,
+    finding::Severity,
+    net::{Endpoint, Proto},
+    record::WatchCounters,
+    request::RequestOutcome,
+};
 
 use super::{
     clock::DisplayClock,
     finding::style,
     page::{BOLD, DIM, PLAIN, RED, TextPage, YELLOW},
 };
-use crate::wording::{counted, describe, duration, patterns, response_codes, response_times};
+use crate::wording::{
+    counted, describe, duration, patterns, response_codes, response_times, unanswered,
+};
 
 /// With more backends than this, those that failed most are shown.
 const MAX_ROWS: usize = 40;
@@ -67,7 +75,9 @@ pub(super) fn write(
 fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> io::Result<()> {
     let mut rows: Vec<&BackendStats> = summary.backends.iter().collect();
     let left_out = rows.len().saturating_sub(MAX_ROWS);
-    rows.sort_by_key(|row| std::cmp::Reverse((row.failed, row.attempts())));
+    rows.sort_by_key(|row| {
+        std::cmp::Reverse((row.requests.failed(), row.requests.total, row.attempts()))
+    });
     rows.truncate(MAX_ROWS);
     rows.sort_by_key(|row| (row.service, row.backend));
     let named =
@@ -77,19 +87,24 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
     for row in rows {
         let translated = row.service != row.backend;
         if translated && service.replace(row.service) != Some(row.service) {
-            lines.push((named(row.service), String::new(), String::new(), PLAIN));
+            lines.push((named(row.service), String::new(), Default::default(), PLAIN));
         }
-        let handshake = row.handshake().map_or("-".to_owned(), |took| duration(took).to_string());
-        let numbers =
-            format!("{:>10}{:>10}{:>8}{handshake:>11}", row.attempts(), row.answered, row.failed);
+        let (requests, failed) = (row.requests.total, row.requests.failed());
+        let answered = row.requests.of(RequestOutcome::Answered);
+        let numbers = format!("{requests:>10}{answered:>10}{failed:>8}{:>10}", row.attempts());
         let name = format!("{}{}", if translated { "  → " } else { "" }, named(row.backend));
-        lines.push((name, numbers, details(row), if row.failed > 0 { RED } else { PLAIN }));
+        lines.push((
+            name,
+            numbers,
+            details(row),
+            if failed > 0 || row.failed > 0 { RED } else { PLAIN },
+        ));
     }
     let Some(width) = lines.iter().map(|(name, ..)| name.chars().count()).max() else {
         return Ok(());
     };
     let width = width.clamp("backend".len(), 60);
-    page.line(&format!("{:<width$}  attempts  answered  failed  handshake", "backend"), "", PLAIN)?;
+    page.line(&format!("{:<width$}  requests  answered  failed  attempts", "backend"), "", PLAIN)?;
     for (name, numbers, details, style) in lines {
         if name.chars().count() > width {
             page.line("", &name, style)?;
@@ -97,8 +112,8 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
         } else {
             page.line(&format!("{name:<width$}{numbers}"), "", style)?;
         }
-        if !details.is_empty() {
-            page.line("      ", &details, DIM)?;
+        for details in details.iter().filter(|it| !it.is_empty()) {
+            page.line("      ", details, DIM)?;
         }
     }
     if left_out > 0 {
@@ -108,11 +123,18 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
 }
 
 /// What a row has beyond its columns, for which a terminal is too narrow.
-fn details(row: &BackendStats) -> String {
-    let times = response_times(row).map(|times| format!("first byte {times} (median / p99 / max)"));
-    let faults = nonzero([(row.resets, "reset"), (row.retransmissions, "retransmission")]);
-    let codes = (!row.dns.is_empty()).then(|| response_codes(row));
-    times.into_iter().chain(faults).chain(codes).collect::<Vec<_>>().join(", ")
+fn details(row: &BackendStats) -> [String; 2] {
+    let codes = Some(response_codes(&row.requests)).filter(|it| !it.is_empty());
+    let segments = nonzero([(row.resets, "RST"), (row.retransmissions, "retransmission")]);
+    let outcomes = unanswered(&row.requests).chain(codes).chain(segments);
+    let handshake = row.handshake().filter(|_| row.service.proto == Proto::TCP);
+    let handshake = handshake.map(|took| format!("handshake {}", duration(took)));
+    let answer =
+        response_times(row).map(|times| format!("first byte {times} (median / p99 / max)"));
+    [
+        Vec::from_iter(outcomes).join(", "),
+        Vec::from_iter(answer.into_iter().chain(handshake)).join(", "),
+    ]
 }
 
 fn nonzero(counts: [(u64, &str); 2]) -> impl Iterator<Item = String> {

@@ -13,7 +13,7 @@ use crate::{
 };
 
 pub(super) const BACKEND_COLUMNS: [&str; 7] =
-    ["SERVICE AND BACKEND", "CALLS/S", "CALLS", "FAILED", "RESETS", "MEDIAN", "P99"];
+    ["SERVICE AND BACKEND", "REQS/S", "REQS", "FAILED", "RESETS", "MEDIAN", "P99"];
 pub(super) const FLOW_COLUMNS: [&str; 5] = ["BEGAN", "CLIENT", "BACKEND", "PACKETS", "OUTCOME"];
 
 pub(super) struct Item {
@@ -33,7 +33,7 @@ impl Item {
 #[derive(Default)]
 struct Totals {
     rate: f64,
-    attempts: u64,
+    requests: u64,
     recent_failures: u64,
     failed: u64,
     resets: u64,
@@ -44,10 +44,10 @@ impl Totals {
     fn of(rows: &[&BoardRow]) -> Self {
         let (mut totals, mut responses) = (Self::default(), Responses::default());
         for BoardRow { counts, rates, .. } in rows {
-            totals.rate += rates.attempts_per_second();
-            totals.attempts += counts.attempts();
+            totals.rate += rates.requests_per_second();
+            totals.requests += counts.requests.total;
             totals.recent_failures += rates.recent_failures();
-            totals.failed += counts.failed;
+            totals.failed += counts.requests.failed();
             totals.resets += counts.resets;
             responses.add(&counts.responses);
         }
@@ -66,14 +66,14 @@ impl Totals {
         };
         let decimals = if self.rate < 100.0 { 1 } else { 0 };
         let rate = format!("{:.decimals$}", self.rate);
-        let [attempts, failed, resets] = [self.attempts, self.failed, self.resets].map(short_count);
+        let [requests, failed, resets] = [self.requests, self.failed, self.resets].map(short_count);
         let severity = match self {
             Self { recent_failures: 1.., .. } => Some(Severity::Error),
             Self { failed: 1.., .. } | Self { resets: 1.., .. } => Some(Severity::Warning),
             _ => None,
         };
         let cells =
-            vec![name, rate, attempts, failed, resets, time(|it| it.median), time(|it| it.p99)];
+            vec![name, rate, requests, failed, resets, time(|it| it.median), time(|it| it.p99)];
         Item { selected, cells, severity }
     }
 }

@@ -10,7 +10,7 @@ const WINDOW: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy)]
 struct RateSample {
     time: Time,
-    attempts: u64,
+    requests: u64,
     failed: u64,
 }
 
@@ -18,22 +18,26 @@ struct RateSample {
 pub(super) struct Rates(VecDeque<RateSample>);
 
 impl Rates {
-    /// For a backend that had no attempt by this time.
+    /// For a backend that had no request by this time.
     pub(super) fn since(time: Time) -> Self {
-        Self(VecDeque::from([RateSample { time, attempts: 0, failed: 0 }]))
+        Self(VecDeque::from([RateSample { time, requests: 0, failed: 0 }]))
     }
 
     pub(super) fn read(&mut self, time: Time, row: &BackendStats) {
-        self.0.push_back(RateSample { time, attempts: row.attempts(), failed: row.failed });
+        self.0.push_back(RateSample {
+            time,
+            requests: row.requests.total,
+            failed: row.requests.failed(),
+        });
         while self.0.len() > 2 && time.since(self.0[1].time) >= WINDOW {
             self.0.pop_front();
         }
     }
 
-    pub(super) fn attempts_per_second(&self) -> f64 {
+    pub(super) fn requests_per_second(&self) -> f64 {
         let (Some(first), Some(last)) = (self.0.front(), self.0.back()) else { return 0.0 };
         let seconds = last.time.since(first.time).as_secs_f64().max(1.0);
-        last.attempts.saturating_sub(first.attempts) as f64 / seconds
+        last.requests.saturating_sub(first.requests) as f64 / seconds
     }
 
     pub(super) fn recent_failures(&self) -> u64 {

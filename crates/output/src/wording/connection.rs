@@ -54,20 +54,6 @@ impl Draft<'_> {
         })
     }
 
-    pub(super) fn request_unanswered(self, bytes: u32, window_closed: bool) -> Self {
-        let backend = &self.witness.backend;
-        let is_stuck = matches!(&self.witness.listener, Some(it) if it.queued > 0 || it.unread > 0);
-        self.message(format!("{backend} took the request and never answered it"))
-            .translation()
-            .seen(format!("the client sent {}, and its server's kernel took them; no byte came back", counted(bytes.into(), "byte")))
-            .add_if(window_closed, Seen, "the server's window was closed, so the program had stopped reading")
-            .listener()
-            .fix(match is_stuck || window_closed {
-                true => "the network is sound: find why the program does not read its requests",
-                false => "the network is sound: find what the program waits for, or give the client a longer time-out",
-            })
-    }
-
     pub(super) fn idle_timeout(self, pause: Duration, resetter: Option<&ResetSender>) -> Self {
         let pause = duration(pause);
         let Some(resetter) = resetter else {

@@ -24,6 +24,7 @@ pub(crate) mod policies;
 mod programs;
 mod reasons;
 mod remarks;
+mod requests;
 mod routing;
 mod rules;
 mod seen_culprit;
@@ -43,7 +44,7 @@ pub use draft::{CulpritKind, CulpritText, RemedyText, list};
 pub(crate) use draft::{Wording, counted, duration};
 pub(crate) use neighbours::{neighbour_message, resolution_protocol};
 pub use nodes::notice;
-pub(crate) use patterns::{patterns, response_codes, response_times};
+pub(crate) use patterns::{patterns, response_codes, response_times, unanswered};
 pub use programs::unseen_xdp;
 pub(crate) use programs::{errno, names_at_hook};
 pub(crate) use reasons::explain_drop;
@@ -160,9 +161,14 @@ fn describe_cause<'a>(cause: &Cause, draft: Draft<'a>) -> Draft<'a> {
         }
         RateLimited { limiter, link, queue_link } => draft.rate_limited(limiter, link, queue_link),
         ConnectionReset(resetter) => draft.connection_reset(resetter),
-        RequestUnanswered { bytes, window_closed } => {
-            draft.request_unanswered(*bytes, *window_closed)
+        RequestUnanswered(request) => draft.request_unanswered(request),
+        ConnectionClosed(request) => draft.connection_closed(request),
+        ClosedWhenIdle { pause, is_reset } => draft.closed_when_idle(*pause, *is_reset),
+        Tls(fault) => draft.tls(*fault),
+        ProxyHeader { is_missing, skips_balancer } => {
+            draft.proxy_header(*is_missing, *skips_balancer)
         }
+        HttpError { status, is_probe } => draft.http_error(*status, *is_probe),
         IdleTimeout { pause, resetter } => draft.idle_timeout(*pause, resetter.as_ref()),
         PacketLoss { peer, lost, sent } => draft.packet_loss(peer, *lost, *sent),
         DnsFailure(rcode) => draft.dns_failure(*rcode),

@@ -5,6 +5,8 @@ use tracer_model::finding::{
     BackendPlace, DelaySource, DisprovingFlow, NoAnswerClaim, Pattern, PortScan, SlowBackend,
 };
 
+use tracer_model::request::{RequestCounts, RequestOutcome};
+
 use super::draft::{Wording, duration, list};
 
 pub(super) const OVERFLOW: &str = "too many findings are open, so this one also counts the further failures of its kind that hit no service";
@@ -93,6 +95,29 @@ pub(crate) fn response_times(row: &BackendStats) -> Option<String> {
     Some([times.median, times.p99, times.max].map(|took| duration(took).to_string()).join(" / "))
 }
 
-pub(crate) fn response_codes(row: &BackendStats) -> String {
-    list(row.dns.iter().map(|(rcode, count)| format!("{count} {rcode}")))
+/// HTTP's status codes and DNS's response codes, each with its count.
+pub(crate) fn response_codes(requests: &RequestCounts) -> String {
+    let http = requests.http.iter().map(|(status, count)| format!("{count} HTTP {status}"));
+    list(http.chain(requests.dns.iter().map(|(rcode, count)| format!("{count} {rcode}"))))
+}
+
+/// How the requests ended that had no answer at all. An answer that is an error shows among the codes.
+pub(crate) fn unanswered(requests: &RequestCounts) -> impl Iterator<Item = String> {
+    let failures =
+        RequestOutcome::FAILURES.into_iter().filter(|it| *it != RequestOutcome::ErrorAnswer);
+    let counts = failures.map(|outcome| (requests.of(outcome), outcome_words(outcome)));
+    let counts = counts.chain([(requests.unjudged(), "not judged")]);
+    counts.filter(|(count, _)| *count > 0).map(|(count, words)| format!("{count} {words}"))
+}
+
+pub(crate) fn outcome_words(outcome: RequestOutcome) -> &'static str {
+    match outcome {
+        RequestOutcome::Answered => "answered",
+        RequestOutcome::ErrorAnswer => "answered with an error",
+        RequestOutcome::Reset => "reset",
+        RequestOutcome::Closed => "closed without an answer",
+        RequestOutcome::GivenUp => "given up on",
+        RequestOutcome::TlsError => "failed in TLS",
+        RequestOutcome::Undelivered => "refused or lost",
+    }
 }

@@ -70,6 +70,9 @@ pub enum EventSource {
     /// packet's bytes start at its ARP header.
     NeighbourIn,
     NeighbourOut,
+    /// A watch's counters have seen a request fail, in the packet that comes next. With a
+    /// [`FailedRequestSection`](crate::FailedRequestSection), and no packet.
+    FailedRequest,
     /// A flow has spent its event budget, and is no longer sampled. With a
     /// [`SamplingEndSection`](crate::SamplingEndSection), and no packet.
     SamplingEnd,
@@ -83,7 +86,7 @@ impl EventSource {
     pub const fn counter(self) -> usize {
         match self {
             Self::Ingress | Self::Egress | Self::Decrypted | Self::PodIngress => 0,
-            Self::NeighbourIn | Self::NeighbourOut => 0,
+            Self::NeighbourIn | Self::NeighbourOut | Self::FailedRequest => 0,
             Self::Drop | Self::Stack => 1,
             Self::SocketState => 3,
             Self::Route4 => 4,
@@ -170,4 +173,6 @@ pub struct ProbeCounters<T = u64> {
     pub packets: T,
     pub calls: T,
     pub passed_over: T,
+    /// The connections and requests that a watch could not count.
+    pub uncounted: T,
 }

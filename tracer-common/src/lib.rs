@@ -4,6 +4,7 @@
 //! the `zerocopy` derives prove. Both sides are little-endian.
 #![no_std]
 
+mod counting;
 mod event;
 mod filter;
 mod flow_key;
@@ -13,6 +14,7 @@ mod requests;
 mod section;
 mod tuple;
 
+pub use counting::*;
 pub use event::*;
 pub use filter::*;
 pub use flow_key::*;

@@ -2,7 +2,7 @@
 
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
-use crate::{Address, Tuple};
+use crate::{Address, MessageClass, Protocol, RequestDetail, RequestEnd, Tuple};
 
 /// A C string, cut to fit.
 pub type Text = [u8; 128];
@@ -44,6 +44,55 @@ pub struct ArrivalSection {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 pub struct SamplingEndSection {
     pub tuple: Tuple,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+pub struct FailedRequestSection {
+    /// Of the packet that shows the failure, on the client's side of any NAT.
+    pub tuple: Tuple,
+    pub backend: Address,
+    pub waited_us: u32,
+    bytes: u32,
+    idle_ms: u32,
+    /// In network byte order.
+    pub backend_port: u16,
+    pub server_ttl: u8,
+    pub is_from_client: u8,
+    /// The numbers of a [`RequestEnd`], and of a [`RequestDetail`]'s enums and flags.
+    details: [u8; 8],
+}
+
+impl FailedRequestSection {
+    #[inline(always)]
+    pub fn describe(&mut self, end: RequestEnd, request: &RequestDetail) {
+        (self.bytes, self.idle_ms) = (request.bytes, request.idle_ms);
+        self.details = [
+            end as u8,
+            request.class as u8,
+            request.protocol as u8,
+            request.is_first.into(),
+            request.is_after_longest_idle.into(),
+            request.has_proxy_header.into(),
+            0,
+            0,
+        ];
+    }
+
+    pub fn description(&self) -> Option<(RequestEnd, RequestDetail)> {
+        let [end, class, protocol, is_first, is_after_longest_idle, has_proxy_header, ..] =
+            self.details;
+        let request = RequestDetail {
+            bytes: self.bytes,
+            idle_ms: self.idle_ms,
+            class: MessageClass::try_read_from_bytes(&[class]).ok()?,
+            protocol: Protocol::try_read_from_bytes(&[protocol]).ok()?,
+            is_first: is_first != 0,
+            is_after_longest_idle: is_after_longest_idle != 0,
+            has_proxy_header: has_proxy_header != 0,
+        };
+        Some((RequestEnd::from_number(end), request))
+    }
 }
 
 /// An nftables rule that a packet matched.

@@ -41,6 +41,7 @@ mod payload;
 mod prefilter;
 mod relaxed;
 mod report;
+mod requests;
 mod returning;
 mod ring;
 mod rules;

@@ -34,6 +34,12 @@ const FRAGMENT: u8 = IpProto::Ipv6Frag as u8;
 const DESTINATION_OPTIONS: u8 = IpProto::Ipv6Opts as u8;
 const AUTHENTICATION: u8 = IpProto::Ah as u8;
 
+/// TCP's flags.
+pub(crate) const FIN: u8 = 1;
+pub(crate) const SYN: u8 = 1 << 1;
+pub(crate) const RST: u8 = 1 << 2;
+pub(crate) const ACK: u8 = 1 << 4;
+
 const DNS_PORT: u16 = 53u16.to_be();
 /// IPsec's port, for ESP that has to pass NAT.
 const ESP_PORT: u16 = 4500u16.to_be();
@@ -321,4 +327,7 @@ fn enter<B: PacketBytes>(bytes: &B, parsed: &mut Parsed, length: u32, protocol: 
 /// A packet from its IP header on, as words in network byte order.
 pub(crate) trait HeaderWords {
     fn word(&self, offset: usize) -> Option<u32>;
+
+    /// The bits of the `MessageStart` of a TCP payload.
+    fn message(&self, at: u32, length: u32) -> u16;
 }

@@ -48,7 +48,26 @@ macro_rules! accessors {
 
 accessors!(u16, u32, u64);
 
+impl Relaxed<u32> {
+    #[inline(always)]
+    pub(crate) fn atomic_add(&self, amount: u32) {
+        // SAFETY: the pointer comes from a reference, and the cell allows writing through it.
+        unsafe {
+            asm!("lock *(u32 *)({} + 0) += {}", in(reg) self.0.get(), in(reg) u64::from(amount), options(nostack))
+        };
+    }
+}
+
 impl Relaxed<u64> {
+    /// For a counter that all CPUs share.
+    #[inline(always)]
+    pub(crate) fn atomic_add(&self, amount: u64) {
+        // SAFETY: the pointer comes from a reference, and the cell allows writing through it.
+        unsafe {
+            asm!("lock *(u64 *)({} + 0) += {}", in(reg) self.0.get(), in(reg) amount, options(nostack))
+        };
+    }
+
     #[inline(always)]
     pub(crate) fn add(&self, amount: u64) {
         self.set(self.get() + amount);

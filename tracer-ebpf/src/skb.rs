@@ -16,6 +16,7 @@ use crate::{
     meta::PacketMeta,
     namespace::{self, pod_link, stacked_link},
     parse::{HeaderWords, PacketBytes, Parsed, UDP, is_ip, parse},
+    payload::classify,
     ring::EventPriority,
 };
 
@@ -59,6 +60,11 @@ impl HeaderWords for Skb {
     #[inline(always)]
     fn word(&self, offset: usize) -> Option<u32> {
         self.read(offset as u32)
+    }
+
+    #[inline(always)]
+    fn message(&self, at: u32, length: u32) -> u16 {
+        classify(self, at, length)
     }
 }
 

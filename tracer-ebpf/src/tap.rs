@@ -14,6 +14,7 @@ use tracer_common::{ConditionKind, EventSource, Prefilter};
 
 use crate::{
     budget::Trigger,
+    conntrack::Nfct,
     emit::emit_packet,
     filter::is_number_listed,
     kernel::{NetDevice, Pointer},
@@ -24,6 +25,7 @@ use crate::{
     maps::{config, constant, is_watching},
     namespace::{netkit_link, stacked_link},
     prefilter::node_has,
+    requests,
     ring::EventPriority,
     sampler::{self, SamplingPoint},
     skb::ProbedSkb,
@@ -117,7 +119,7 @@ fn observe(packet: &mut ProbedSkb, point: &TapPoint) {
     }
     restore_netkit_ingress(&packet.parsed, &mut packet.meta);
     if is_watching() && point.source != EventSource::Rewritten {
-        packet.meta.trigger = look_for_trigger(packet);
+        packet.meta.trigger = requests::count_after(look_for_trigger(packet));
     }
     let priority = packet.follow();
     let ProbedSkb { skb, parsed, meta } = &*packet;
@@ -146,8 +148,12 @@ fn observe(packet: &mut ProbedSkb, point: &TapPoint) {
 #[inline(never)]
 fn look_for_trigger(packet: &ProbedSkb) -> Trigger {
     let meta = &packet.meta;
-    let point =
-        SamplingPoint { ifindex: meta.ifindex, is_entering: meta.arriving || meta.in_ifindex == 0 };
+    let is_from_node = !meta.arriving && meta.in_ifindex == 0;
+    let point = SamplingPoint {
+        ifindex: meta.ifindex,
+        is_entering: meta.arriving || is_from_node,
+        conntrack: if is_from_node { meta.conntrack } else { Nfct(0) },
+    };
     sampler::examine(&packet.skb, point).unwrap_or(Trigger::None)
 }
 

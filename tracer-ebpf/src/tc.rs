@@ -10,6 +10,7 @@ use tracer_common::{DecryptedSection, EventSource, ProbeConfig, Tuple};
 
 use crate::{
     budget::Trigger,
+    conntrack::Nfct,
     emit::{emit, emit_packet},
     expression, fast_path,
     follow::follow,
@@ -23,7 +24,7 @@ use crate::{
     namespace::pod_link,
     neighbour,
     parse::{PacketBytes, Parsed, is_ip, parse},
-    returning,
+    requests, returning,
     ring::EventPriority,
     sampler::{self, SamplingPoint},
     skb_tracking::track_skb,
@@ -39,7 +40,7 @@ macro_rules! programs {
         #[classifier]
         pub(crate) fn $name(context: TcContext) -> i32 {
             let trigger = match is_watching() {
-                true => look_for_trigger::<{ $link_header }>(&context, $source),
+                true => requests::count_after(look_for_trigger::<{ $link_header }>(&context, $source)),
                 false => Trigger::None,
             };
             if trigger != Trigger::None || !fast_path::handle::<{ $link_header }>(&context, $source) {
@@ -77,7 +78,9 @@ fn look_for_trigger<const LINK_HEADER: usize>(context: &TcContext, source: Event
         return Trigger::None;
     }
     let is_entering = source == EventSource::Ingress || fields(context).ingress_ifindex == 0;
-    let point = SamplingPoint { ifindex: fields(context).ifindex, is_entering };
+    let is_from_node = is_entering && source != EventSource::Ingress;
+    let conntrack = if is_from_node { Nfct::of(skb(context)) } else { Nfct(0) };
+    let point = SamplingPoint { ifindex: fields(context).ifindex, is_entering, conntrack };
     let mut trigger =
         sampler::examine(&Linear::<LINK_HEADER>(context), point).unwrap_or(Trigger::None);
     if trigger != Trigger::None {

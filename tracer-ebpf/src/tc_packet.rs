@@ -19,6 +19,7 @@ use crate::{
     maps::config,
     meta::PacketMeta,
     parse::{HeaderWords, PacketBytes},
+    payload::classify,
     prefilter::node_has,
     skb::route_device,
 };
@@ -94,6 +95,14 @@ impl<const LINK_HEADER: usize> HeaderWords for Linear<'_, LINK_HEADER> {
         }
         // SAFETY: the four bytes lie between `data` and `data_end`.
         Some(unsafe { load_word::<0, 0>(at) })
+    }
+
+    /// The payload is seldom in the linear area.
+    #[inline(always)]
+    fn message(&self, at: u32, length: u32) -> u16 {
+        let whole =
+            TcPacket { context: self.0, network_at: LINK_HEADER as u32, has_link_header: false };
+        classify(&whole, at, length)
     }
 }
 

@@ -1,10 +1,12 @@
 //! How a request ends, and the outcome that it is counted under.
 
+use zerocopy::TryFromBytes;
+
 use super::Protocol;
 use crate::MessageClass;
 
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum RequestEnd {
@@ -58,6 +60,11 @@ impl RequestOutcome {
 }
 
 impl RequestEnd {
+    #[inline(always)]
+    pub fn from_number(number: u8) -> Self {
+        Self::try_read_from_bytes(&[number]).unwrap_or(Self::None)
+    }
+
     #[inline(always)]
     pub const fn outcome(self) -> Option<RequestOutcome> {
         Some(match self {

@@ -26,7 +26,7 @@ pub const LONG_WAIT_MS: u32 = 1950;
 
 /// What a connection is known to speak.
 #[repr(u8)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Protocol {
@@ -136,6 +136,12 @@ impl RequestTracker {
     #[inline(always)]
     pub fn is_waiting(&self) -> bool {
         self.pending == Pending::Request && !self.has_client_left && !self.has_doubtful_answer
+    }
+
+    /// Whether both ends have closed.
+    #[inline(always)]
+    pub fn is_over(&self) -> bool {
+        self.has_client_left && self.has_server_left
     }
 
     /// When the client last added to its request.

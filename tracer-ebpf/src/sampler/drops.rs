@@ -1,14 +1,11 @@
-//! The symptoms that other probes find: a packet at `kfree_skb`, and a call that fails before it has a packet.
+//! The symptoms that other probes find: a packet at `kfree_skb`, a failed request, and a call that fails before it has a packet.
 
 use tracer_common::Tuple;
 
-use super::{
-    packets::SYN,
-    tables::{AddressPort, SAMPLER, on_symptom},
-};
+use super::tables::{AddressPort, SAMPLER, on_symptom};
 use crate::{
     budget::Trigger,
-    parse::{PacketBytes, Parsed, TCP, UDP},
+    parse::{PacketBytes, Parsed, SYN, TCP, UDP},
 };
 
 /// How many UDP calls are examined after a drop on a loopback.
@@ -48,4 +45,10 @@ pub(crate) fn on_failure(tuple: &Tuple) -> Trigger {
         return Trigger::None;
     }
     on_symptom(AddressPort::destination_of(tuple).hash())
+}
+
+/// A request to the server with this port, and an address that ends in these four bytes, has failed.
+#[inline(always)]
+pub(crate) fn on_failed_request(address: u32, port: u16) -> Trigger {
+    on_symptom(AddressPort(address, port).hash())
 }

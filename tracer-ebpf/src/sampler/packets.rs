@@ -1,6 +1,6 @@
 //! Looks for new calls and for symptoms in the IP, TCP, DNS and ICMP headers of every packet.
 
-use network_types::ip::IpProto;
+use network_types::ip::{IpProto, Ipv4Hdr};
 use tracer_common::Address;
 
 use super::{
@@ -9,10 +9,12 @@ use super::{
 };
 use crate::{
     budget::Trigger,
+    conntrack::Nfct,
     kernel::now,
     maps::counters,
-    parse::{HeaderWords, TCP, UDP},
+    parse::{ACK, HeaderWords, RST, SYN, TCP, UDP},
     prefilter::{is_bridge, is_tunnel_port},
+    requests::{CountedKind, CountedPacket, counted_packet},
 };
 
 const ICMP: u8 = IpProto::Icmp as u8;
@@ -22,20 +24,14 @@ const DNS_PORT: u16 = 53u16.to_be();
 /// The last four bytes of `::1`.
 const LOOPBACK6: u32 = 1u32.to_be();
 
-const FIN: u8 = 1;
-pub(super) const SYN: u8 = 1 << 1;
-const RST: u8 = 1 << 2;
-const ACK: u8 = 1 << 4;
-
-/// A client that closes this long after it sent data, with no byte back, makes its server suspect.
-const GIVEN_UP_MS: u32 = 1500;
-
 /// Where a packet is examined.
 #[derive(Clone, Copy)]
 pub(crate) struct SamplingPoint {
     pub ifindex: u32,
     /// It comes in by this interface, or the node itself sends it.
     pub is_entering: bool,
+    /// Its entry, if the node itself sends it.
+    pub conntrack: Nfct,
 }
 
 /// The fields that both IP versions have. An address is its last four bytes.
@@ -121,12 +117,23 @@ fn transport<const AT: usize>(
                 flags: (control >> 8) as u8,
                 payload: packet.length.saturating_sub((control >> 4 & 0xf) * 4),
                 seq: u32::from_be(words.word(AT + 4)?),
-                ack: words.word(AT + 8)?,
             };
+            // Only where it enters can a bare ACK show anything: that the server's packets bypass the node.
+            if point.is_entering || segment.payload > 0 || segment.flags != ACK {
+                let counted = fill_counted::<AT>(words, packet, (from, to), point)?;
+                (counted.seq, counted.ack) = (segment.seq, u32::from_be(words.word(AT + 8)?));
+                (counted.bytes, counted.flags) = (segment.payload, segment.flags);
+                counted.message =
+                    words.message(AT as u32 + (control >> 4 & 0xf) * 4, segment.payload);
+                counted.kind = CountedKind::Tcp;
+            }
             tcp(tables, (from, to), &segment, point)
         }
         UDP if from.1 == DNS_PORT || to.1 == DNS_PORT => {
-            dns(tables, (from, to), words.word(AT + 8)?, point, || has_short_name::<AT>(words))
+            let header = words.word(AT + 8)?;
+            let counted = fill_counted::<AT>(words, packet, (from, to), point)?;
+            (counted.seq, counted.kind) = (header, CountedKind::Dns);
+            dns(tables, (from, to), header, point, || has_short_name::<AT>(words))
         }
         UDP | SCTP if point.is_entering => {
             let (sender, tag) = sender(tables, (from, to), point);
@@ -157,12 +164,35 @@ fn transport<const AT: usize>(
     }
 }
 
+/// Leaves the packet's tuple and place for `requests::count_after`.
+#[inline(always)]
+fn fill_counted<const AT: usize>(
+    words: &impl HeaderWords,
+    packet: &IpFields,
+    (from, to): (AddressPort, AddressPort),
+    point: SamplingPoint,
+) -> Option<&'static mut CountedPacket> {
+    // SAFETY: this is the first use of it for this packet.
+    let counted = unsafe { counted_packet() }?;
+    let tuple = &mut counted.tuple;
+    if AT == Ipv4Hdr::LEN {
+        (tuple.src, tuple.dst) = (Address::v4(packet.src), Address::v4(packet.dst));
+        counted.ttl = words.word(8)? as u8;
+    } else {
+        let half = |at| Some(u64::from(words.word(at)?) | u64::from(words.word(at + 4)?) << 32);
+        (tuple.src.head, tuple.src.tail) = (half(8)?, half(16)?);
+        (tuple.dst.head, tuple.dst.tail) = (half(24)?, half(32)?);
+        counted.ttl = (words.word(4)? >> 24) as u8;
+    }
+    (tuple.sport, tuple.dport, tuple.proto) = (from.1, to.1, packet.proto.into());
+    (counted.conntrack, counted.is_entering) = (point.conntrack, point.is_entering);
+    Some(counted)
+}
+
 struct TcpSegment {
     flags: u8,
     payload: u32,
     seq: u32,
-    /// In network order, since it is only compared.
-    ack: u32,
 }
 
 #[inline(always)]
@@ -191,7 +221,7 @@ fn tcp(
     {
         server.mark_suspect(now());
     }
-    if !point.is_entering || (segment.payload == 0 && flags & (SYN | FIN | RST) == 0) {
+    if !point.is_entering || (segment.payload == 0 && flags & SYN == 0) {
         return None;
     }
     let (sender, tag) = sender(tables, (from, to), point);
@@ -203,21 +233,11 @@ fn tcp(
         }
         sender.tag.set(tag);
         sender.next.set(next);
-        sender.sent_at.set(0);
         return Some(on_request(
             to.hash(),
             from.1.into(),
             take_sampled_connect(tables, from.0, to),
         ));
-    }
-    let has_had_no_reply =
-        is_known && sender.sent_at.get() != 0 && sender.acknowledged.get() == segment.ack;
-    if flags & (FIN | RST) != 0
-        && has_had_no_reply
-        && let Some(server) = tables.known_destination(to)
-        && milliseconds(now()).wrapping_sub(sender.sent_at.get()) > GIVEN_UP_MS
-    {
-        server.mark_suspect(now());
     }
     if segment.payload == 0 {
         return None;
@@ -230,10 +250,6 @@ fn tcp(
     }
     sender.tag.set(tag);
     sender.next.set(next);
-    if !has_had_no_reply {
-        sender.acknowledged.set(segment.ack);
-        sender.sent_at.set(milliseconds(now()) | 1);
-    }
     None
 }
 
@@ -259,12 +275,8 @@ fn dns(
             take_sampled_connect(tables, from.0, to),
         ));
     }
-    let has_failed = match header >> 24 & 0xf {
-        0 => false,
-        NXDOMAIN => has_short_name() == Some(true),
-        _ => true,
-    };
-    if has_failed || is_truncated {
+    let ends_lookup = header >> 24 & 0xf == NXDOMAIN && has_short_name() == Some(true);
+    if ends_lookup || is_truncated {
         tables.known_destination(from)?.mark_suspect(now());
     }
     on_reply(tables, from, request_id(to))
@@ -280,10 +292,4 @@ fn has_short_name<const AT: usize>(words: &impl HeaderWords) -> Option<bool> {
     let second = 1 + length_at(0)?;
     let length = length_at(second)?;
     Some(length == 0 || length_at(second + 1 + length)? == 0)
-}
-
-/// Roughly, since 2^20 ns stand for a millisecond.
-#[inline(always)]
-fn milliseconds(time: u64) -> u32 {
-    (time >> 20) as u32
 }

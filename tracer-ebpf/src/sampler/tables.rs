@@ -25,10 +25,6 @@ pub(super) struct SenderState {
     pub tag: Relaxed<u32>,
     /// Just past the highest sequence number seen.
     pub next: Relaxed<u32>,
-    /// What the sender had acknowledged when it last began to send data, and the time in milliseconds, or 0. While its
-    /// acknowledgement stays the same, it has had no reply.
-    pub acknowledged: Relaxed<u32>,
-    pub sent_at: Relaxed<u32>,
 }
 
 /// An address and port that has been called.
@@ -183,4 +179,10 @@ pub(super) fn on_symptom(server: u32) -> Trigger {
     }
     counters.passed_over.add(1);
     Trigger::None
+}
+
+/// Whether a call to this port, and an address that ends in these four bytes, has been seen.
+#[inline(always)]
+pub(crate) fn has_been_called(address: u32, port: u16) -> bool {
+    SAMPLER.get(0).is_some_and(|it| it.known_destination(AddressPort(address, port)).is_some())
 }

@@ -147,6 +147,22 @@ impl Selection {
             || (expression.is_none() && (is_traced(message.sender) || is_traced(message.target)))
     }
 
+    /// Whether the filter takes every call to a service, or to its backend, whoever makes it.
+    pub(crate) fn wants_calls_to(&mut self, ends: [Endpoint; 2], facts: &Facts) -> bool {
+        self.resolve(facts);
+        let from_nowhere = |to: Endpoint| Tuple {
+            proto: to.proto,
+            src: IpAddr::from([0; 4]),
+            sport: 0,
+            dst: to.address,
+            dport: to.port,
+        };
+        let tuples = ends.map(from_nowhere);
+        self.filter.expression.is_none()
+            && !self.excepts(tuples[0])
+            && tuples.into_iter().any(|tuple| self.matches(tuple, None, facts))
+    }
+
     /// Has a call's packets wanted, if a cgroup BPF program translated the address that meets the filter.
     pub(crate) fn note_call(
         &mut self,

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use tracer_model::{
     net::Mac,
     record::{
-        Call, Context, End, Ending, LossCause, LostEvents, MissingProbe, NatChoice,
+        Call, Context, End, Ending, FailedRequest, LossCause, LostEvents, MissingProbe, NatChoice,
         NeighbourPacket, Observation, Point, ProbeScope, Record, SamplingEnd, Start,
     },
     rule::NatExplanation,
@@ -246,6 +246,9 @@ impl Decoder {
                 Record::Neighbour(NeighbourPacket { time, ..packet })
             }
             (JsonNote::SamplingEnd(end), _) => Record::SamplingEnd(SamplingEnd { time, ..end }),
+            (JsonNote::FailedRequest(failure), _) => {
+                Record::FailedRequest(FailedRequest { time, ..failure })
+            }
             (JsonNote::Lost(lost), _) => Record::Lost(LostEvents { time, ..lost }),
             (JsonNote::Tick { earlier }, _) => {
                 for tick in earlier.unwrap_or_default().before(time) {

@@ -153,6 +153,7 @@ fn to_wall_clock(record: &mut Record, offset: ClockOffset) {
         Record::Call(call) => shift(&mut call.time),
         Record::Neighbour(packet) => shift(&mut packet.time),
         Record::SamplingEnd(end) => shift(&mut end.time),
+        Record::FailedRequest(failure) => shift(&mut failure.time),
         Record::Lost(lost) => shift(&mut lost.time),
         Record::Tick(time) | Record::Snapshot(time, _) => shift(time),
         Record::End(end) => shift(&mut end.time),

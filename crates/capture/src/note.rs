@@ -5,7 +5,8 @@ use std::{borrow::Cow, sync::Arc};
 use serde::{Deserialize, Serialize};
 use tracer_model::{
     record::{
-        Call, End, Fact, LostEvents, NatChoice, NeighbourPacket, Point, Record, SamplingEnd, Start,
+        Call, End, Fact, FailedRequest, LostEvents, NatChoice, NeighbourPacket, Point, Record,
+        SamplingEnd, Start,
     },
     rule::NatExplanation,
     snapshot::Snapshot,
@@ -38,6 +39,7 @@ pub(crate) enum JsonNote<'a> {
     #[serde(rename = "release")]
     #[strum(serialize = "release")]
     SamplingEnd(SamplingEnd),
+    FailedRequest(FailedRequest),
     Lost(LostEvents),
     Tick {
         #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,6 +69,7 @@ impl<'a> JsonNote<'a> {
             Record::Fact(_, fact) => Self::Fact(Cow::Borrowed(fact)),
             Record::Snapshot(_, snapshot) => Self::Snapshot(snapshot.clone()),
             Record::SamplingEnd(end) => Self::SamplingEnd(*end),
+            Record::FailedRequest(failure) => Self::FailedRequest(*failure),
             Record::Lost(lost) => Self::Lost(*lost),
             Record::Tick(_) => Self::Tick { earlier: None },
             Record::End(end) => Self::End(Cow::Borrowed(end)),

@@ -83,6 +83,7 @@ impl<'a> Relevance<'a> {
                 (is_in_time && self.chooses_packet(observation), claimed)
             }
             Record::NatChoice(choice) => (is_in_time && self.has(choice.original), None),
+            Record::FailedRequest(failure) => (is_in_time && self.has(failure.tuple), None),
             Record::SamplingEnd(end) => (is_in_time && self.has(end.tuple), None),
             // A finding that has no flow is wanted by its time, and may be about these.
             Record::Neighbour(packet)

@@ -167,6 +167,9 @@ impl Collectors {
             });
             return self.sink.records.extend(end.map(Record::SamplingEnd));
         }
+        if event.source == EventSource::FailedRequest {
+            return self.sink.records.extend(event.failed_request().map(Record::FailedRequest));
+        }
         if event.source == EventSource::Drop && event.time > self.refreshed_for_drop {
             self.refreshed_for_drop = clock.now();
             self.refresh(event.time, ReadPriority::Drop);

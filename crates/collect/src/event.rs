@@ -3,13 +3,18 @@
 //! An event is an [`EventHeader`], two conntrack tuples, a section whose type depends on the probe,
 //! and the packet from its IP header on.
 
-use std::hash::{BuildHasher, RandomState};
+use std::{
+    hash::{BuildHasher, RandomState},
+    time::Duration,
+};
 
 use bytes::{Buf, Bytes};
-use tracer_common::{EventHeader, EventSource, MessageStart, ShortTuple};
+use tracer_common::{EventHeader, EventSource, FailedRequestSection, MessageStart, ShortTuple};
 use tracer_model::{
-    net::{IfIndex, Mac, Proto, Tuple},
-    record::{Context, CtEntry, CtEntryState, Macs, Observation, Point, SkbId, Tracking},
+    net::{Endpoint, IfIndex, Mac, Proto, Tuple},
+    record::{
+        Context, CtEntry, CtEntryState, FailedRequest, Macs, Observation, Point, SkbId, Tracking,
+    },
     time::Time,
 };
 use zerocopy::{FromBytes, TryFromBytes};
@@ -68,6 +73,24 @@ impl RawEvent {
     /// The packet, as seen at this point.
     pub(crate) fn observation(&self, point: Point) -> Option<Observation> {
         Observation::new(self.context(point), self.packet()?)
+    }
+
+    pub(crate) fn failed_request(&self) -> Option<FailedRequest> {
+        let section: FailedRequestSection = self.section()?;
+        let ((end, request), seen) = (section.description()?, tuple(section.tuple));
+        Some(FailedRequest {
+            time: self.time,
+            tuple: if section.is_from_client != 0 { seen } else { seen.reversed() },
+            backend: Endpoint::new(
+                section.backend.into(),
+                u16::from_be(section.backend_port),
+                seen.proto,
+            ),
+            end,
+            waited: Duration::from_micros(section.waited_us.into()),
+            request,
+            server_ttl: Some(section.server_ttl).filter(|ttl| *ttl != 0),
+        })
     }
 
     fn context(&self, point: Point) -> Context {

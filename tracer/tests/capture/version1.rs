@@ -15,7 +15,7 @@ fn every_kind_of_record_is_read() {
             Record::Start(_) => "start",
             Record::Observation(_) => "observation",
             Record::NatChoice(_) => "nat-choice",
-            Record::Call(_) | Record::SamplingEnd(_) => "call",
+            Record::Call(_) | Record::SamplingEnd(_) | Record::FailedRequest(_) => "call",
             Record::Neighbour(_) => "neighbour",
             Record::Fact(..) => "fact",
             Record::Snapshot(..) => "snapshot",

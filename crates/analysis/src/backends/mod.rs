@@ -3,6 +3,7 @@
 //! An [`Attempt`] is in exactly one row and one state at a time, and only this module moves it. So a row's
 //! attempts always equal its answered, failed and open ones together.
 
+mod counted;
 mod requests;
 mod responses;
 
@@ -13,6 +14,7 @@ use tracer_model::{
     request::{RequestCounts, RequestOutcome},
 };
 
+pub(crate) use counted::CountedBackends;
 pub use responses::{ResponseTimes, Responses};
 
 use crate::flow::{Flow, FlowEnds};

@@ -27,14 +27,18 @@ pub struct ResponseTimes {
 
 impl Responses {
     pub(crate) fn record(&mut self, took: Duration, queued: Duration) {
+        self.record_many(took, 1);
+        self.queued = self.queued.saturating_add(queued);
+    }
+
+    pub(super) fn record_many(&mut self, took: Duration, count: u32) {
         if self.times.is_none() {
             self.times = Histogram::new(SIGNIFICANT_DIGITS).ok().map(Box::new);
         }
         if let Some(times) = &mut self.times
-            && times.record(took.min(LONGEST).as_micros() as u64).is_ok()
+            && times.record_n(took.min(LONGEST).as_micros() as u64, count).is_ok()
         {
             self.max = self.max.max(took);
-            self.queued = self.queued.saturating_add(queued);
         }
     }
 

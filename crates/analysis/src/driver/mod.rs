@@ -22,6 +22,7 @@ use tracer_model::{
 };
 
 use crate::{
+    backends::CountedBackends,
     changes::alters_the_node,
     findings::FindingTable,
     flow::{self, Step},
@@ -75,6 +76,7 @@ pub struct Driver {
     notices: Vec<Notice>,
     steps: Vec<Step>,
     watch_counters: Option<WatchCounters>,
+    counted: CountedBackends,
     /// What each subject last changed to. Every node tells of the same change.
     changed: BoundedMap<Changed, Vec<SocketAddr>, 256>,
 }
@@ -170,6 +172,9 @@ impl Driver {
                 self.findings.note_snapshot(earlier.is_none());
             }
             Record::SamplingEnd(end) => node.stop_sampling(end),
+            Record::FailedRequest(failure) => {
+                node.failed_requests.insert(failure.tuple.either_direction(), *failure)
+            }
             Record::Fact(time, fact) => self.fact(id, *time, fact, skew, out)?,
             Record::Lost(lost) => {
                 node.note_loss(lost);

@@ -4,7 +4,8 @@ use std::io;
 
 use tracer_model::{
     finding::Finding,
-    record::{End, WatchCounters},
+    record::{CountedRequests, End, WatchCounters},
+    request::RequestOutcome,
 };
 
 use super::Driver;
@@ -25,6 +26,20 @@ impl Driver {
         self.watch_counters = Some(watch_counters);
     }
 
+    /// Takes in the requests that watch mode's probes have counted. Returns false if the filter leaves them out.
+    pub fn add_counted_requests(&mut self, counted: &CountedRequests) -> bool {
+        let Some(node) = self.nodes.first_mut() else { return false };
+        if counted.requests.of(RequestOutcome::Answered) > 0 {
+            node.servers.note_answer(counted.backend, node.now);
+        }
+        let is_wanted =
+            node.selection.wants_calls_to([counted.service, counted.backend], &node.facts);
+        if is_wanted {
+            self.counted.add(counted);
+        }
+        is_wanted
+    }
+
     /// Gives the summary without timing any exchange out early, so that it changes nothing that follows.
     pub fn summary_so_far(&self, out: &mut dyn Output) -> io::Result<()> {
         self.summarize(true, out)
@@ -35,7 +50,8 @@ impl Driver {
             return Ok(());
         };
         let facts = if self.is_multi_node { &self.names } else { &first.facts };
-        let backends = Backends::rows(self.nodes.iter().map(|node| &node.backends));
+        let backends =
+            self.counted.complete(Backends::rows(self.nodes.iter().map(|node| &node.backends)));
         let mut end = End::default();
         for node in &self.nodes {
             match &node.end {

@@ -36,7 +36,7 @@ pub(crate) struct PacketMatcher<'a> {
 }
 
 impl PacketMatcher<'_> {
-    pub(crate) fn run(mut self) {
+    pub(crate) fn run(&mut self) {
         let hop = self.hop;
         if let Disposition::Unsent(state) = hop.disposition {
             return self.unsent(state);

@@ -18,6 +18,7 @@ mod state;
 mod symptoms;
 mod table;
 mod tcp;
+mod unsampled;
 mod unsent;
 
 pub(crate) use abort::Abort;

@@ -96,14 +96,8 @@ impl PacketMatcher<'_> {
             return None;
         }
         let is_in_order = expected.replace(end).is_none_or(|next| next == seq);
-        // A tracepoint cannot read the payload of every skb, so another hit may have the class.
-        let mut read = self.packet.hits.iter().map(|hit| hit.at.message);
-        let message = read.find(|it| is_in_order && it.class != MessageClass::Unread);
-        (bytes > 0).then(|| DataSegment {
-            time: hop.time.0,
-            bytes,
-            message: message.unwrap_or_default(),
-        })
+        let message = if is_in_order { self.packet.message() } else { MessageStart::default() };
+        (bytes > 0).then_some(DataSegment { time: hop.time.0, bytes, message })
     }
 
     fn client_data(&mut self, segment: &DataSegment) {
@@ -122,19 +116,27 @@ impl PacketMatcher<'_> {
         message: MessageStart,
         step: impl FnOnce(&mut RequestTracker) -> RequestUpdate,
     ) {
-        let (hop, backend) = (self.hop, self.flow.ends.backend());
         let tracker = &mut self.flow.progress.turns.tracker;
         let before = tracker.request();
-        let mut update = step(tracker);
+        let update = step(tracker);
         // An answer changes what is known of the request, and a client's segment may be the request itself.
         let request = if update.end.is_answer() { before } else { tracker.request() };
         if message.class == MessageClass::ServerHello && request.is_first {
-            self.servers.note_accepted(backend, &request);
+            self.servers.note_accepted(self.flow.ends.backend(), &request);
         }
-        if update == RequestUpdate::NONE {
-            return;
+        if update != RequestUpdate::NONE {
+            self.conclude_request(update, request, message);
         }
+    }
 
+    /// Counts what a segment that starts with `message` has done, and opens an exchange if a request has failed.
+    pub(super) fn conclude_request(
+        &mut self,
+        mut update: RequestUpdate,
+        request: RequestDetail,
+        message: MessageStart,
+    ) {
+        let (hop, backend) = (self.hop, self.flow.ends.backend());
         let abort = self.abort(update, request, message);
         let is_rejected = message == BAD_REQUEST && request.is_first;
         if is_rejected && update.end == RequestEnd::Answered && abort.mismatch(backend).is_some() {
@@ -222,7 +224,7 @@ impl PacketMatcher<'_> {
     }
 
     /// Opens the exchange of a request that has failed, unless another exchange accounts for it.
-    pub(super) fn failed(&mut self, mut abort: Abort) {
+    fn failed(&mut self, mut abort: Abort) {
         let (hop, turns) = (self.hop, &self.flow.progress.turns);
         let (began, pause) = (turns.began, turns.forgotten_after);
         // A request that the server has not acknowledged is the network's doing, and a query over TCP has its own exchange.

@@ -8,7 +8,7 @@ use tracer_model::{
     facts::Facts,
     finding::FlowId,
     net::{IfIndex, Proto, Tuple},
-    packet::{Dns, Headers, Transport, Tunnel},
+    packet::{Dns, Headers, MessageClass, MessageStart, Transport, Tunnel},
     record::{BpfProgram, Call, Context, CtEntry, Dropped, Hook, Link, LinkKind, Point, Tracking},
     time::Time,
 };
@@ -197,6 +197,12 @@ pub struct Packet {
 impl Packet {
     pub fn first(&self) -> &ProbeHit {
         &self.hits[0]
+    }
+
+    /// What its payload starts with. A tracepoint cannot read that in every skb, so any hit may be the one that has it.
+    pub(crate) fn message(&self) -> MessageStart {
+        let mut read = self.hits.iter().map(|hit| hit.at.message);
+        read.find(|it| it.class != MessageClass::Unread).unwrap_or_default()
     }
 
     pub fn last_seen(&self) -> Time {

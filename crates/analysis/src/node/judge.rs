@@ -6,6 +6,7 @@ use tracer_model::{
     facts::Facts,
     finding::{Cause, Outcome, Severity},
     net::Proto,
+    record::FailedRequest,
     time::Time,
 };
 
@@ -29,14 +30,27 @@ const LONG_QUEUE: Duration = Duration::from_millis(50);
 impl NodeState {
     /// Matches an emitted packet to its flow's exchanges.
     pub(crate) fn match_packet(&mut self, packet: &Packet, hop: &Hop) {
+        let failure = self.take_failed_request(packet);
         let Some(flow) = self.tracker.flows.get(packet.flow) else { return };
         // Sampling may have stopped while this packet was inside the node, so that its egress was not reported.
         if flow.progress.is_unsampled && matches!(hop.disposition, Disposition::Inside) {
             return;
         }
         let Self { exchanges, backends, servers, exchange_events, facts, .. } = self;
-        PacketMatcher { exchanges, backends, servers, exchange_events, facts, flow, packet, hop }
-            .run();
+        let mut matcher = PacketMatcher {
+            exchanges,
+            backends,
+            servers,
+            exchange_events,
+            facts,
+            flow,
+            packet,
+            hop,
+        };
+        match failure {
+            Some(failure) => matcher.run_with_failure(&failure),
+            None => matcher.run(),
+        }
         if let Some(announcement) = self.diagnoser.changes.note_remote(packet, hop, facts) {
             self.announcements.push((hop.time, announcement));
         }
@@ -58,6 +72,20 @@ impl NodeState {
             }
         }
         self.exchange_events = exchange_events;
+    }
+
+    /// The record that a watch's probes gave just before this packet, if they gave one.
+    fn take_failed_request(&mut self, packet: &Packet) -> Option<FailedRequest> {
+        if self.failed_requests.is_empty() {
+            return None;
+        }
+        let key = packet.hits.iter().find_map(|hit| {
+            let key = hit.headers.tuple.either_direction();
+            (self.failed_requests.peek(&key)?.time <= hit.at.time).then_some(key)
+        })?;
+        self.failed_requests
+            .remove(&key)
+            .filter(|it| packet.last_seen().since(it.time) < CUT_SHORT_WAIT)
     }
 
     /// Nobody waits for a multicast or broadcast packet, so the rule that drops it is reported as information only.

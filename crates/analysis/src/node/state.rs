@@ -8,7 +8,8 @@ use tracer_model::{
     finding::{FlowId, NoAnswerClaim},
     net::{Endpoint, Tuple},
     record::{
-        Call, End, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY, Observation, Start,
+        Call, End, FailedRequest, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY,
+        Observation, Start,
     },
     snapshot::Snapshot,
     time::Time,
@@ -59,6 +60,8 @@ pub(crate) struct NodeState {
     pub exchanges: Exchanges,
     pub backends: Backends,
     pub servers: Servers,
+    /// By the tuples of the flows whose packets are yet to be emitted.
+    pub failed_requests: BoundedMap<Tuple, FailedRequest, 256>,
     pub diagnoser: Diagnoser,
     pub gaps: Gaps,
     /// When the kernel skipped a probe. That loses no packet on an interface, since tc programs are never skipped.

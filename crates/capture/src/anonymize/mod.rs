@@ -40,7 +40,8 @@ use tracer_model::{
     bounded_map::BoundedMap,
     filter::Filter,
     record::{
-        End, LostEvents, MissingProbe, NatChoice, ProbeScope, Probes, Record, SamplingEnd, Start,
+        End, FailedRequest, LostEvents, MissingProbe, NatChoice, ProbeScope, Probes, Record,
+        SamplingEnd, Start,
     },
 };
 
@@ -69,6 +70,26 @@ impl Anonymizer {
             }
             Record::SamplingEnd(SamplingEnd { time, tuple }) => {
                 Record::SamplingEnd(SamplingEnd { time, tuple: self.tuple(tuple) })
+            }
+            Record::FailedRequest(FailedRequest {
+                time,
+                tuple,
+                backend,
+                end,
+                waited,
+                request,
+                server_ttl,
+            }) => {
+                let (tuple, backend) = (self.tuple(tuple), self.endpoint(backend));
+                Record::FailedRequest(FailedRequest {
+                    time,
+                    tuple,
+                    backend,
+                    end,
+                    waited,
+                    request,
+                    server_ttl,
+                })
             }
             Record::Call(call) => Record::Call(self.call(call)),
             Record::Neighbour(packet) => Record::Neighbour(self.neighbour_packet(packet)),

@@ -7,7 +7,10 @@ use std::sync::{
 };
 
 use tracer_kube::Cluster;
-use tracer_model::{net::Endpoint, record::WatchCounters};
+use tracer_model::{
+    net::Endpoint,
+    record::{CountedRequests, WatchCounters},
+};
 
 /// Clones share their state.
 #[derive(Clone, Default)]
@@ -16,6 +19,8 @@ pub struct TraceHandle(Arc<HandleState>);
 #[derive(Default)]
 struct HandleState {
     watch_counters: Mutex<WatchCounters>,
+    /// It is emptied at every tick, and the queue of ticks is bounded.
+    counted_requests: Mutex<Vec<CountedRequests>>,
     wants_summary: AtomicBool,
     cluster: OnceLock<Cluster>,
 }
@@ -24,6 +29,11 @@ impl TraceHandle {
     /// The probes' counters in watch mode, as of the last tick.
     pub fn watch_counters(&self) -> WatchCounters {
         *self.0.watch_counters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The requests that the probes have counted in watch mode since the last call. They are read once a second.
+    pub fn take_counted_requests(&self) -> Vec<CountedRequests> {
+        std::mem::take(&mut self.0.counted_requests.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Whether SIGUSR1 has come since the last call.
@@ -45,6 +55,10 @@ impl TraceHandle {
 
     pub(super) fn set_watch_counters(&self, counters: WatchCounters) {
         *self.0.watch_counters.lock().unwrap_or_else(PoisonError::into_inner) = counters;
+    }
+
+    pub(super) fn add_counted_requests(&self, counted: Vec<CountedRequests>) {
+        self.0.counted_requests.lock().unwrap_or_else(PoisonError::into_inner).extend(counted);
     }
 
     pub(super) fn request_summary(&self) {

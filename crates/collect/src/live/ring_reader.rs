@@ -125,6 +125,11 @@ pub(super) fn run(
             }
             counted = before;
             handle.set_watch_counters(reader.watch_counters);
+            if let Some(requests) = reader.requests.as_mut().filter(|_| with_missed) {
+                handle.add_counted_requests(
+                    requests.read().context("cannot read the counts of requests")?,
+                );
+            }
             // Trace time ends when the probes stop. A later tick would time out requests whose
             // answers could no longer be seen.
             out.send(RingMessage::Tick(drained.then_some(stopped.unwrap_or(now))))?;

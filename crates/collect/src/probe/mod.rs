@@ -16,6 +16,7 @@ mod modules;
 mod optional;
 mod options;
 mod programs;
+mod request_counters;
 mod ring;
 mod rtnl_backoff;
 mod site;

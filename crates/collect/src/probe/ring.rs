@@ -17,7 +17,7 @@ use tracer_common::ProbeCounters;
 use tracer_model::record::{LossCause, WatchCounters};
 use zerocopy::transmute;
 
-use super::{foreign::recursion_misses, programs::take_map};
+use super::{foreign::recursion_misses, programs::take_map, request_counters::RequestCounters};
 
 const BATCH_BYTES: usize = 128 << 10;
 
@@ -73,15 +73,27 @@ pub(crate) struct EventRing {
     delivered: u64,
     /// As of the last call of [`Self::losses`].
     pub watch_counters: WatchCounters,
+    /// Only a watch has them.
+    pub requests: Option<RequestCounters>,
 }
 
 impl EventRing {
-    pub(super) fn new(ebpf: &mut Ebpf, programs: LoadedPrograms) -> Result<Self> {
+    pub(super) fn new(ebpf: &mut Ebpf, programs: LoadedPrograms, is_watch: bool) -> Result<Self> {
         programs.update(ebpf);
+        let requests = is_watch.then(|| RequestCounters::new(ebpf)).transpose()?;
         let mut map = |name| take_map(ebpf, name);
         let (ring, counters) = (map("EVENTS")?.try_into()?, map("COUNTERS")?.try_into()?);
         let (reported, offered, delivered, watch_counters) = Default::default();
-        Ok(Self { ring, counters, programs, reported, offered, delivered, watch_counters })
+        Ok(Self {
+            ring,
+            counters,
+            programs,
+            reported,
+            offered,
+            delivered,
+            watch_counters,
+            requests,
+        })
     }
 
     pub(crate) fn read(&mut self) -> Batch {
@@ -115,6 +127,7 @@ impl EventRing {
         self.watch_counters = WatchCounters {
             packets: total(|cpu| cpu.packets),
             calls: total(|cpu| cpu.calls),
+            uncounted: total(|cpu| cpu.uncounted),
             passed_over: total(|cpu| cpu.passed_over),
         };
         let missed = with_missed.then(|| self.programs.misses());

@@ -8,7 +8,10 @@ use std::{collections::HashMap, fs, os::unix::fs::MetadataExt, thread};
 
 use anyhow::{Context, Result};
 use aya::{Ebpf, VerifierLogLevel, programs::RawTracePoint};
-use tracer_common::{ABSENT, FLOW_BUCKETS, Layout, ProbeConfig};
+use tracer_common::{
+    ABSENT, CONNECTION_CHUNKS, FLOW_BUCKETS, Layout, MAX_COUNTED_BACKENDS, MAX_COUNTED_CODES,
+    ProbeConfig,
+};
 use tracer_model::{
     facts::Facts,
     filter::Filter,
@@ -108,7 +111,7 @@ impl Tracer {
             let hides = "conntrack state, and translation of the node's own connections";
             tracer.lacks("conntrack", "BTF does not describe conntrack entries", hides);
         }
-        let reader = EventRing::new(&mut tracer.ebpf, tracer.counted.clone())?;
+        let reader = EventRing::new(&mut tracer.ebpf, tracer.counted.clone(), options.is_watch)?;
         let support = KernelSupport {
             drop_reasons: kernel.drop_reasons,
             sees_rules: tracer.optional.sees_rules(),
@@ -167,6 +170,7 @@ fn create_maps(filter: &Filter, options: ProbeOptions, kernel: &Kernel) -> Resul
     }
     let log_level =
         if diagnostics { VerifierLogLevel::default() } else { VerifierLogLevel::DISABLE };
+    let in_watch = |entries| if options.is_watch { entries } else { 1 };
     programs::loader()
         .btf(None)
         .verifier_log_level(log_level)
@@ -174,7 +178,10 @@ fn create_maps(filter: &Filter, options: ProbeOptions, kernel: &Kernel) -> Resul
         .override_global("CALL_LAYOUT", calls.as_bytes(), true)
         .override_global("HOOK_LAYOUT", hooks.as_bytes(), true)
         .override_global("CONFIG", config.as_bytes(), true)
-        .map_max_entries("BUDGET_IDS", if options.is_watch { FLOW_BUCKETS as u32 } else { 1 })
+        .map_max_entries("BUDGET_IDS", in_watch(FLOW_BUCKETS as u32))
+        .map_max_entries("CONNECTIONS", in_watch(CONNECTION_CHUNKS))
+        .map_max_entries("BACKENDS", in_watch(MAX_COUNTED_BACKENDS))
+        .map_max_entries("CODES", in_watch(MAX_COUNTED_CODES))
         .map_max_entries("EVENTS", config.ring_bytes)
         .load(image.bytes())
         .map_err(|error| errors::refused("the probes' maps", &error))

@@ -24,6 +24,7 @@ mod observation;
 mod ovs;
 mod own_call;
 mod program;
+mod request;
 mod socket;
 mod stale;
 
@@ -38,6 +39,7 @@ pub use observation::*;
 pub use ovs::*;
 pub use own_call::*;
 pub use program::*;
+pub use request::*;
 use serde::{Deserialize, Serialize};
 pub use socket::*;
 pub use stale::*;
@@ -53,6 +55,7 @@ pub enum Record {
     Call(Call),
     Neighbour(NeighbourPacket),
     SamplingEnd(SamplingEnd),
+    FailedRequest(FailedRequest),
     Fact(Time, Fact),
     /// Taken just before this time, because a call seemed to be failing.
     Snapshot(Time, Arc<Snapshot>),
@@ -72,6 +75,7 @@ impl Record {
             | Self::Call(Call { time, .. })
             | Self::Neighbour(NeighbourPacket { time, .. })
             | Self::SamplingEnd(SamplingEnd { time, .. })
+            | Self::FailedRequest(FailedRequest { time, .. })
             | Self::Fact(time, _)
             | Self::Snapshot(time, _)
             | Self::Lost(LostEvents { time, .. })
@@ -161,6 +165,8 @@ pub struct WatchCounters {
     pub calls: u64,
     /// Symptoms whose flows were not sampled, because the token bucket was empty.
     pub passed_over: u64,
+    /// Connections and requests that are missing from the counts of requests.
+    pub uncounted: u64,
 }
 
 /// `nf_nat_setup_info` was told to translate a new flow. It shows the backend of a packet that never leaves.

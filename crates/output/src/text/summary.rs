@@ -40,9 +40,16 @@ pub(super) fn write(
     }
     let prefix = if summary.is_running { "So far: " } else { "" };
     match summary.watch_counters {
-        Some(WatchCounters { packets, calls, passed_over }) => {
+        Some(WatchCounters { packets, calls, passed_over, uncounted }) => {
             let (packets, calls) = (counted(packets, "packet"), counted(calls, "call"));
             page.line(prefix, &format!("{packets} and {calls} counted; followed {totals}"), BOLD)?;
+            if uncounted > 0 {
+                let text = format!(
+                    "{} could not be counted: the tables were full, or the server's packets bypass the node",
+                    counted(uncounted, "call")
+                );
+                page.line("", &text, YELLOW)?;
+            }
             if passed_over > 0 {
                 let symptoms = counted(passed_over, "symptom");
                 page.line("", &format!("{symptoms} came too fast to be sampled"), YELLOW)?;

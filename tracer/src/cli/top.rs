@@ -91,9 +91,15 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
 
     args.kernel.apply()?;
     let mut driver = Driver::new(DriverOptions { view: view(&filter), ..DriverOptions::default() });
+    // With nothing to narrow it down, the kernel counts the requests and only samples flows, as for a watch.
+    let is_watch = !filter.selects_flows() && !filter.drops;
     let request = TraceRequest {
         filter,
-        probes: tracer_collect::ProbeOptions { no_rules: args.no_rules, ..Default::default() },
+        probes: tracer_collect::ProbeOptions {
+            no_rules: args.no_rules,
+            is_watch,
+            ..Default::default()
+        },
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),
@@ -107,6 +113,11 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
         top.record(TraceId::default(), &record)?;
         let is_tick = matches!(record, Record::Tick(_));
         driver.record(NodeId::default(), &record, &timeline, &mut output)?;
+        if is_tick {
+            for counted in request.handle.take_counted_requests() {
+                driver.add_counted_requests(&counted);
+            }
+        }
         if is_tick && top.wants_summary() {
             driver.summary_so_far(&mut output)?;
         }

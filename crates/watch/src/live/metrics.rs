@@ -14,6 +14,7 @@ use tracer_model::{
 use tracer_output::loss_name;
 
 use super::{
+    request_series::RequestSeries,
     series::FindingSeries,
     server::{self, Heartbeat},
 };
@@ -29,6 +30,8 @@ pub(super) struct RunningTotals {
 
 pub struct Metrics {
     findings: FindingSeries,
+    pub(super) requests: RequestSeries,
+    uncounted: IntCounter,
     lost: IntCounterVec,
     packets: IntCounter,
     calls: IntCounter,
@@ -69,6 +72,27 @@ impl Metrics {
                 register(registry, IntGaugeVec::new(open, &["code", "service", "severity"])?)?,
                 counters("failures_total", "Followed flows that failed.", &["code", "service"])?,
             ),
+            requests: RequestSeries::new(
+                counters(
+                    "requests_total",
+                    "Requests on TCP connections, and DNS queries.",
+                    &["service", "backend"],
+                )?,
+                counters(
+                    "requests_failed_total",
+                    "Requests that failed.",
+                    &["service", "backend"],
+                )?,
+                counters(
+                    "request_failures_total",
+                    "The same, by how they failed.",
+                    &["service", "backend", "outcome"],
+                )?,
+            ),
+            uncounted: counter(
+                "requests_uncounted_total",
+                "Connections and requests that could not be counted.",
+            )?,
             lost: counters(
                 "lost_total",
                 "Events and flows that there was no room for.",
@@ -127,6 +151,7 @@ impl Metrics {
             (&self.packets, totals.kernel.packets),
             (&self.calls, totals.kernel.calls),
             (&self.passed_over, totals.kernel.passed_over),
+            (&self.uncounted, totals.kernel.uncounted),
             (&self.followed_flows, totals.followed_flows),
             (&self.failed_captures, totals.failed_captures),
             (&self.dropped_events, totals.dropped_events),
@@ -135,5 +160,6 @@ impl Metrics {
         }
         self.folder_bytes.set(totals.folder_bytes.cast_signed());
         self.findings.update(now, open, facts);
+        self.requests.drop_idle(now);
     }
 }

@@ -13,6 +13,7 @@ mod folder;
 mod lock;
 mod metrics;
 mod replay;
+mod request_series;
 mod series;
 mod server;
 mod wall_clock;
@@ -84,6 +85,7 @@ impl Watch {
             return Ok(());
         }
         self.driver.set_watch_counters(self.handle.watch_counters());
+        self.take_counted_requests(time);
         if is_end || time.since(self.last_round) >= ROUND_EVERY {
             self.last_round = time;
             self.round(time);
@@ -95,6 +97,17 @@ impl Watch {
             self.driver.summary_so_far(&mut self.sinks)?;
         }
         Ok(())
+    }
+
+    fn take_counted_requests(&mut self, now: Time) {
+        for counted in self.handle.take_counted_requests() {
+            if self.driver.add_counted_requests(&counted)
+                && let (Some(metrics), Some(facts)) =
+                    (&mut self.sinks.metrics, self.driver.facts(NodeId::default()))
+            {
+                metrics.requests.add(now, &counted, facts);
+            }
+        }
     }
 
     fn round(&mut self, now: Time) {

@@ -6,15 +6,15 @@ use tracer_common::{
 
 use super::{
     packet::{CountedPacket, counted_packet},
+    rows::settle,
     table::{Connection, ConnectionHash, OPENING_TICKS, field, ticks},
-    tcp::settle,
 };
 use crate::{kernel::now, maps::is_watching};
 
 const NOERROR: u16 = 0;
 const NXDOMAIN: u16 = 3;
 
-/// Counts the message in [`counted_packet`]. True if it is a failure that is to be sampled.
+/// Counts the message in [`counted_packet`]. True if it is a failure.
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub(super) extern "C" fn count_dns() -> bool {

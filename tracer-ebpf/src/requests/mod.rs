@@ -11,6 +11,7 @@
 //! packet is handed over in a per-CPU [`CountedPacket`].
 
 mod dns;
+mod failure;
 mod packet;
 mod rows;
 mod table;
@@ -27,7 +28,8 @@ use crate::{budget::Trigger, kernel::hide_from_verifier};
 /// A program calls it from its own frame. Below the sampler's, the chain of calls would need too much stack for Linux 5.10.
 #[inline(always)]
 pub(crate) fn count_after(trigger: Trigger) -> Trigger {
-    let mut trigger = if count() { Trigger::Symptom } else { trigger };
+    let mut trigger =
+        if count() && failure::report_failed_request() { Trigger::Symptom } else { trigger };
     if trigger != Trigger::None {
         hide_from_verifier(&mut trigger);
     }

@@ -31,8 +31,20 @@ pub(crate) struct CountedPacket {
     /// The sequence number of the request that last entered the node on this CPU, and its connection's place.
     pub(super) entered_seq: u32,
     pub(super) entered_place: u32,
+    pub(super) failure: Failure,
     /// Room for a conntrack tuple, which the stack lacks on Linux 5.10.
     pub(super) scratch: Tuple,
+}
+
+/// The request that the packet shows to have failed.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(super) struct Failure {
+    pub place: u32,
+    pub waited_us: u32,
+    /// The number of a `RequestEnd`.
+    pub end: u8,
+    pub is_from_client: bool,
 }
 
 #[map]

@@ -2,21 +2,17 @@
 
 use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::HashMap};
 use tracer_common::{
-    BackendCounters, BackendKey, EventSource, FailedRequestSection, RequestEnd, RequestUpdate,
-    Tuple, latency_bucket,
+    BackendCounters, BackendKey, RequestEnd, RequestOutcome, RequestUpdate, latency_bucket,
 };
 
 use super::{
-    packet::CountedPacket,
-    table::{Connection, field},
+    packet::{Failure, counted_packet},
+    table::{Connection, Place, field},
 };
 use crate::{
-    budget::Trigger,
     kernel::hidden_from_compiler,
-    maps::counters,
+    maps::{counters, is_watching},
     relaxed::Relaxed,
-    ring::{EventPriority, submit},
-    sampler,
 };
 
 type Counters = BackendCounters<Relaxed<u64>, Relaxed<u32>>;
@@ -57,7 +53,7 @@ pub(super) fn row(connection: Connection) -> Option<&'static Counters> {
 
 /// Counts what a packet has done to its connection's requests. `code` is that of its answer, if it has one.
 #[inline(always)]
-pub(super) fn count(connection: Connection, update: RequestUpdate, code: Option<u16>) {
+fn count(connection: Connection, update: RequestUpdate, code: Option<u16>) {
     let Some(row) = row(connection) else {
         counters().inspect(|it| it.uncounted.add(update.new_requests.into()));
         return;
@@ -78,35 +74,58 @@ pub(super) fn count(connection: Connection, update: RequestUpdate, code: Option<
     }
 }
 
-/// Takes a token for a request that has failed. With one, it tells user space what it knows of the request.
+/// Counts an update. True if it is a failure, which it leaves in the packet for `report_failed_request`.
+/// `code` is 0, or an HTTP status, or 1 more than a DNS response code.
 #[inline(always)]
-pub(super) fn report_failure(
-    connection: Connection,
-    packet: &CountedPacket,
-    is_from_client: bool,
-    (end, waited_us): (RequestEnd, u32),
-    time: u64,
-) -> Trigger {
-    let Tuple { src, dst, sport, dport, .. } = &packet.tuple;
-    let (server, port) = if is_from_client { (dst, dport) } else { (src, sport) };
-    let trigger = sampler::on_failed_request(server.last_word(), *port);
-    if trigger == Trigger::None {
-        return trigger;
+pub(super) fn settle(place: u32, is_from_client: bool, update: RequestUpdate, code: u16) -> bool {
+    let details = u32::from(update.end as u8) | u32::from(update.new_requests) << 8;
+    settle_update(place, is_from_client.into(), details, update.waited_us, code.into())
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn settle_update(
+    place: u32,
+    is_from_client: u32,
+    details: u32,
+    waited_us: u32,
+    code: u32,
+) -> bool {
+    // SAFETY: this uses only `failure`, which no caller touches.
+    let packet = unsafe { counted_packet() }.filter(|_| is_watching());
+    let (Some(packet), Some(connection)) = (packet, Place(place).connection()) else {
+        return false;
+    };
+    field!(connection.head.is_waiting = connection.with_tracker(|it| it.is_waiting().into()));
+    let update = RequestUpdate {
+        waited_us,
+        new_requests: (details >> 8) as u8,
+        end: RequestEnd::from_number(details as u8),
+    };
+    if details == 0 {
+        return false;
     }
-    submit::<FailedRequestSection, 0, Tuple>(
-        EventSource::FailedRequest,
-        EventPriority::NewFlow,
-        #[inline(always)]
-        |record| {
-            (record.event.time, record.event.flags, record.event.captured) = (time, 0, 0);
-            let section = &mut record.section;
-            section.tuple = packet.tuple;
-            section.backend = field!(connection.head.key.backend);
-            section.backend_port = field!(connection.head.key.backend_port);
-            section.server_ttl = field!(connection.head.server_ttl);
-            (section.is_from_client, section.waited_us) = (is_from_client.into(), waited_us);
-            section.describe(end, &connection.with_tracker(|it| it.request()));
-        },
+    if update.end == RequestEnd::None && field!(connection.head.has_backend) == 0 {
+        field!(
+            connection.head.uncounted =
+                field!(connection.head.uncounted).wrapping_add(update.new_requests)
+        );
+        return false;
+    }
+    let code = (code != 0 && update.end != RequestEnd::None).then_some(code as u16);
+    count(connection, update, code);
+    // A refusal and a retransmission are symptoms already.
+    let is_symptom = !matches!(
+        update.end.outcome(),
+        None | Some(RequestOutcome::Answered | RequestOutcome::Undelivered)
     );
-    trigger
+    if is_symptom {
+        packet.failure = Failure {
+            place,
+            waited_us,
+            end: update.end as u8,
+            is_from_client: is_from_client != 0,
+        };
+    }
+    is_symptom
 }

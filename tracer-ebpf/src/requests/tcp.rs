@@ -2,16 +2,15 @@
 
 use tracer_common::{
     ConnectionHead, DataSegment, LONG_WAIT_MS, MessageClass, MessageStart, RequestEnd,
-    RequestOutcome, RequestTracker, RequestUpdate, UNANSWERED_TICKS,
+    RequestTracker, RequestUpdate, UNANSWERED_TICKS,
 };
 
 use super::{
     packet::{CountedPacket, counted_packet},
-    rows,
+    rows::{self, settle},
     table::{Connection, ConnectionHash, Place, field, ticks},
 };
 use crate::{
-    budget::Trigger,
     kernel::now,
     maps::{counters, is_watching},
     parse::{ACK, FIN, RST, SYN},
@@ -223,58 +222,4 @@ fn close_if_over(connection: Connection, packet: &CountedPacket) {
     if packet.flags & RST != 0 || connection.with_tracker(|it| it.is_over()) {
         field!(connection.head.state = ConnectionHead::CLOSED);
     }
-}
-
-/// Counts an update, and reports a failure. `code` is 0, or an HTTP status, or 1 more than a DNS response code.
-#[inline(always)]
-pub(super) fn settle(place: u32, is_from_client: bool, update: RequestUpdate, code: u16) -> bool {
-    let details = u32::from(update.end as u8) | u32::from(update.new_requests) << 8;
-    settle_update(place, is_from_client.into(), details, update.waited_us, code.into())
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn settle_update(
-    place: u32,
-    is_from_client: u32,
-    details: u32,
-    waited_us: u32,
-    code: u32,
-) -> bool {
-    // SAFETY: the callers only read their own from here on, and so does this.
-    let packet = unsafe { counted_packet() }.filter(|_| is_watching());
-    let (Some(packet), Some(connection)) = (packet, Place(place).connection()) else {
-        return false;
-    };
-    field!(connection.head.is_waiting = connection.with_tracker(|it| it.is_waiting().into()));
-    let update = RequestUpdate {
-        waited_us,
-        new_requests: (details >> 8) as u8,
-        end: RequestEnd::from_number(details as u8),
-    };
-    if details == 0 {
-        return false;
-    }
-    if update.end == RequestEnd::None && field!(connection.head.has_backend) == 0 {
-        field!(
-            connection.head.uncounted =
-                field!(connection.head.uncounted).wrapping_add(update.new_requests)
-        );
-        return false;
-    }
-    let code = (code != 0 && update.end != RequestEnd::None).then_some(code as u16);
-    rows::count(connection, update, code);
-    // A refusal and a retransmission are symptoms already.
-    let is_symptom = !matches!(
-        update.end.outcome(),
-        None | Some(RequestOutcome::Answered | RequestOutcome::Undelivered)
-    );
-    is_symptom
-        && rows::report_failure(
-            connection,
-            packet,
-            is_from_client != 0,
-            (update.end, waited_us),
-            now(),
-        ) != Trigger::None
 }

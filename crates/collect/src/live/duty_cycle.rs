@@ -6,7 +6,7 @@
 //!
 //! The FIB lookup tracepoints fire for every forwarded packet. They show the calls that fail for
 //! lack of a route, which send no packet and so have no other symptom. They stay attached while the
-//! packet rate is low, and are attached at intervals while it is high.
+//! packet rate is low, or some namespace has routes by which a call can fail. Otherwise they are attached at intervals.
 
 use std::{
     sync::{
@@ -71,8 +71,8 @@ impl RuleProbeDutyCycle {
     }
 }
 
-#[derive(Default)]
 pub(super) struct RouteProbeDutyCycle {
+    may_lack_route: Arc<AtomicBool>,
     /// The last count of packets, with its time.
     counted: Option<(Time, u64)>,
     /// When the current busy period began, and when the rate was last above the limit.
@@ -80,6 +80,10 @@ pub(super) struct RouteProbeDutyCycle {
 }
 
 impl RouteProbeDutyCycle {
+    pub(super) fn new(may_lack_route: Arc<AtomicBool>) -> Self {
+        Self { may_lack_route, counted: None, busy: None }
+    }
+
     /// Whether the tracepoints should be attached now. `packets` is the running total.
     pub(super) fn is_on(&mut self, now: Time, packets: u64) -> bool {
         let (then, before) = self.counted.replace((now, packets)).unwrap_or((now, packets));
@@ -89,7 +93,10 @@ impl RouteProbeDutyCycle {
             self.busy = Some((self.busy.map_or(now, |(since, _)| since), now));
         }
         self.busy.take_if(|(_, last)| now.since(*last) >= CALM_AFTER);
-        let Some((since, _)) = self.busy else { return true };
+        let Some((since, _)) = self.busy.filter(|_| !self.may_lack_route.load(Ordering::Relaxed))
+        else {
+            return true;
+        };
         now.since(since).as_secs() % ROUTES_EVERY.as_secs() >= (ROUTES_EVERY - ROUTES_FOR).as_secs()
     }
 }
@@ -100,7 +107,7 @@ mod tests {
 
     #[test]
     fn route_probes_stay_on_at_a_low_packet_rate_and_cycle_at_a_high_one() {
-        let (mut duty_cycle, mut packets) = (RouteProbeDutyCycle::default(), 0);
+        let (mut duty_cycle, mut packets) = (RouteProbeDutyCycle::new(Arc::default()), 0);
         let on = (0..80).filter(|&second| {
             packets += if (3..70).contains(&second) { 50_000 } else { 5000 };
             duty_cycle.is_on(Time(0) + Duration::from_secs(second), packets)

@@ -93,7 +93,7 @@ pub fn trace(
     let mut stacked = StackedScanner::new(support.modules.clone());
     facts.extend(stacked.changes());
     tracer.conditions.set_stacked(&stacked.links())?;
-    let mut on_demand = OnDemandProbes::new(support.modules.clone());
+    let mut on_demand = OnDemandProbes::new(support.modules.clone(), request.probes.is_watch);
     on_demand.refusals.scan(&rtnetlink.facts);
     facts.extend(on_demand.scan(&rtnetlink.facts));
     on_demand.attach(&mut tracer, &rtnetlink.facts, &stacked.links())?;
@@ -113,6 +113,7 @@ pub fn trace(
     let (ended, cluster) = (supervisor.ended(), supervisor.cluster.clone());
     let duty_cycle = RuleProbeDutyCycle::default();
     let (drop_flag, handle) = (duty_cycle.drop_flag.clone(), request.handle.clone());
+    let may_lack_route = on_demand.refusals.may_lack_route();
     let monitor = node_monitor::NodeMonitor {
         duty_cycle,
         rtnetlink,
@@ -145,7 +146,7 @@ pub fn trace(
     if request.is_captured {
         collectors.snapshots.expect_packets_of(&request.filter);
     }
-    let mut routes = RouteProbeDutyCycle::default();
+    let mut routes = RouteProbeDutyCycle::new(may_lack_route);
     let has_targets = !request.filter.targets.is_empty();
     let merge = RecordMerger::new(collectors, clock, [from_node, from_cluster], has_targets);
     merge.run(facts, start, from_ring, |record| {

@@ -36,9 +36,9 @@ pub(super) struct OnDemandProbes {
 }
 
 impl OnDemandProbes {
-    pub(super) fn new(modules: Modules) -> Self {
+    pub(super) fn new(modules: Modules, is_watch: bool) -> Self {
         let (loaded, reader, scans, hooks, namespaces, tried_pods) = Default::default();
-        let refusals = RefusalScanner::new(modules);
+        let refusals = RefusalScanner::new(modules, is_watch);
         Self {
             refusals,
             loaded,

@@ -4,13 +4,20 @@
 //! lookup. Only `sys_exit` sees such calls fail, and it slows every system call on the machine. Healthy nodes seldom
 //! have such state, so each namespace is polled for it in turn, and `sys_exit` is attached while one has it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use rustc_hash::FxHashSet;
 use tracer_model::{
     facts::Facts,
+    net::is_link_local,
     record::{IpRule, IpRuleAction, Namespace, PORT_RANGE, Route, RouteKind, RouteTable},
     snapshot::XfrmDirection,
 };
@@ -38,12 +45,30 @@ pub(crate) struct RefusalScanner {
     /// Those that this round has yet to read, the next one last.
     waiting: Vec<Namespace>,
     refusing: FxHashSet<Namespace>,
+    /// Those in which a call can find no route. Only a watch looks for them, since a trace keeps the route probes on.
+    unrouted: Option<FxHashSet<Namespace>>,
+    may_lack_route: Arc<AtomicBool>,
 }
 
 impl RefusalScanner {
-    pub(crate) fn new(modules: Modules) -> Self {
-        let (resolver, scans, waiting, refusing) = Default::default();
-        Self { modules, resolver, scans, has_scanned: false, waiting, refusing }
+    pub(crate) fn new(modules: Modules, is_watch: bool) -> Self {
+        let (resolver, scans, waiting, refusing, may_lack_route) = Default::default();
+        let unrouted = is_watch.then(FxHashSet::default);
+        Self {
+            modules,
+            resolver,
+            scans,
+            has_scanned: false,
+            waiting,
+            refusing,
+            unrouted,
+            may_lack_route,
+        }
+    }
+
+    /// A flag that each scan sets if some namespace's main table leaves a call with no route.
+    pub(crate) fn may_lack_route(&self) -> Arc<AtomicBool> {
+        self.may_lack_route.clone()
     }
 
     pub(crate) fn has_found_any(&self) -> bool {
@@ -67,11 +92,20 @@ impl RefusalScanner {
         {
             count += 1;
             // A pod that cannot be entered is reported when a finding needs it.
-            if self.can_refuse(namespace, facts).unwrap_or(false) {
-                self.refusing.insert(namespace);
-            } else {
-                self.refusing.remove(&namespace);
+            let (can_refuse, lacks_route) = self.read(namespace, facts).unwrap_or_default();
+            for (set, is_in) in
+                [(Some(&mut self.refusing), can_refuse), (self.unrouted.as_mut(), lacks_route)]
+            {
+                match set {
+                    Some(set) if is_in => set.insert(namespace),
+                    Some(set) => set.remove(&namespace),
+                    None => false,
+                };
             }
+        }
+        if let Some(unrouted) = &mut self.unrouted {
+            unrouted.retain(|it| it.pod().is_none_or(|link| facts.is_pod_link(link)));
+            self.may_lack_route.store(!unrouted.is_empty(), Ordering::Relaxed);
         }
         // The first scan also searches `/proc` for the namespaces, which says nothing of what later ones cost.
         if !is_first {
@@ -80,15 +114,25 @@ impl RefusalScanner {
         had_any != self.has_found_any()
     }
 
-    fn can_refuse(&mut self, namespace: Namespace, facts: &Facts) -> Result<bool> {
+    /// Whether it can refuse a call unseen, and whether a call in it can find no route.
+    fn read(&mut self, namespace: Namespace, facts: &Facts) -> Result<(bool, bool)> {
         // Without the module there can be no policy, and asking would load it.
         let has_xfrm = self.modules.has("xfrm_user");
         // The node's table can be very large, and is known already.
         let of_node = (namespace == Namespace::Node).then(|| refusing_tables(facts.routes()));
+        let (is_node, reads_routes) = (of_node.is_some(), self.unrouted.is_some());
+        // Calico keeps a blackhole route on every node, for the addresses that no pod has.
+        let node_lacks_route = reads_routes && is_node && lacks_default(facts.routes());
         self.resolver.open(namespace, facts)?.run(|| {
-            Ok(are_all_ports_reserved()
+            let can_refuse = are_all_ports_reserved()
                 || has_refusing_rule(of_node)?
-                || (has_xfrm && has_blocking_policy()?))
+                || (has_xfrm && has_blocking_policy()?);
+            if is_node || !reads_routes {
+                return Ok((can_refuse, node_lacks_route));
+            }
+            let routes = all_routes(&mut Netlink::open()?)?;
+            let refuses = refusing_tables(routes.iter()).contains(&RouteTable::MAIN);
+            Ok((can_refuse, refuses || lacks_default(routes.iter())))
         })
     }
 }
@@ -122,19 +166,28 @@ fn has_refusing_rule(tables: Option<FxHashSet<RouteTable>>) -> Result<bool> {
     let tables = match tables {
         _ if other_tables.is_empty() => return Ok(false),
         Some(known) => known,
-        None => {
-            let replies = netlink.dump(Message::GetRoute(Default::default()))?.into_iter();
-            let all = replies.filter_map(|reply| {
-                if let Message::NewRoute(message) = reply {
-                    routes::any_route(&message)
-                } else {
-                    None
-                }
-            });
-            refusing_tables(Vec::from_iter(all).iter())
-        }
+        None => refusing_tables(all_routes(&mut netlink)?.iter()),
     };
     Ok(other_tables.iter().any(|table| tables.contains(table)))
+}
+
+fn all_routes(netlink: &mut Netlink) -> Result<Vec<Route>> {
+    let replies = netlink.dump(Message::GetRoute(Default::default()))?.into_iter();
+    let route = |reply| {
+        if let Message::NewRoute(message) = reply { routes::any_route(&message) } else { None }
+    };
+    Ok(replies.filter_map(route).collect())
+}
+
+/// Whether the main table has no default route at all, or none for an IP family that it has other routes of.
+fn lacks_default<'a>(routes: impl Iterator<Item = &'a Route>) -> bool {
+    let (mut has_any, mut has_default) = ([false; 2], [false; 2]);
+    for route in routes.filter(|it| it.table == RouteTable::MAIN && it.kind == RouteKind::Unicast) {
+        let family = usize::from(route.to.addr().is_ipv6());
+        has_any[family] |= !is_link_local(route.to.addr());
+        has_default[family] |= route.to.prefix_len() == 0;
+    }
+    has_default == [false; 2] || has_any != has_default
 }
 
 /// VPNs and CNIs keep refusing rules for marked or forwarded packets on healthy nodes, and those are not worth the cost.

@@ -76,7 +76,7 @@ impl Selection {
         }
         self.resolved_targets.0.clear();
         for (target, resolved) in self.subjects.iter().zip(&mut self.resolved) {
-            let found = facts.cluster.select(target);
+            let found = facts.cluster.select_traffic(target);
             let outcome = found.map(|it| drop(self.resolved_targets.0.insert(target.clone(), it)));
             if *resolved != Some(Ok(())) {
                 *resolved = Some(outcome);

@@ -330,7 +330,7 @@ impl ClusterState {
         ResolvedTargets(
             present
                 .filter_map(|(given, qualified)| {
-                    Some((given.clone(), self.directory.select(qualified).ok()?))
+                    Some((given.clone(), self.directory.select_traffic(qualified).ok()?))
                 })
                 .collect(),
         )

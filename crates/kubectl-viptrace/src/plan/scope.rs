@@ -58,19 +58,11 @@ impl TargetScope {
 
     /// Adds the endpoints that `selectors`, of `service`, lead to.
     fn add_backends(&mut self, service: &Service, selectors: &[Selector]) {
-        let ports = service.ports.iter().filter(|own| {
-            let ports = [None, Some(own.port), own.node_port];
-            selectors.iter().any(|selector| ports.contains(&selector.port))
-        });
-        let ports: Vec<_> = ports.collect();
+        let backends = service.select_backends(selectors);
+        self.selectors.extend(backends.into_iter().map(|it| Selector { proto: None, ..it }));
         for endpoint in &service.endpoints {
             let net = Some(endpoint.address.into());
-            if !service.headless {
-                let served =
-                    endpoint.ports.iter().filter(|it| ports.iter().any(|own| own.name == it.name));
-                let selectors = served.map(|it| Selector { net, port: Some(it.port), proto: None });
-                self.selectors.extend(selectors);
-            } else if !selectors.iter().any(|selector| selector.net == net) {
+            if service.headless && !selectors.iter().any(|selector| selector.net == net) {
                 continue;
             }
             if let Some(node) = &endpoint.node {

@@ -73,6 +73,20 @@ impl Directory {
         Ok(selectors)
     }
 
+    /// The same with a service's endpoints, for a trace. Some clients call those directly, and a backend's node never
+    /// sees the service's address, since the client's node has translated it.
+    pub fn select_traffic(&self, target: &Target) -> Result<Vec<Selector>, Unresolved> {
+        let mut selectors = self.select(target)?;
+        if let Target::Service(query) = self.qualify(target)?
+            && let Some(service) = query.object_name().and_then(|name| self.service(&name))
+        {
+            selectors.extend(service.select_backends(&selectors));
+            selectors.sort();
+            selectors.dedup();
+        }
+        Ok(selectors)
+    }
+
     /// `target` with its kind and namespace spelt out, so that it keeps meaning the same object.
     ///
     /// The preferred namespace goes before the others, and a service before a pod of its name.
@@ -140,6 +154,22 @@ impl Directory {
         }
         let reason = "it is headless and has no endpoints; check its selector and its pods";
         non_empty(selectors, format!("svc/{}", service.name), reason)
+    }
+}
+
+impl Service {
+    /// The endpoints' ports that some of its own selectors lead to. A headless service is selected by those already.
+    pub fn select_backends(&self, own: &[Selector]) -> Vec<Selector> {
+        let is_selected = |port: &&ServicePort| {
+            !self.headless
+                && own.iter().any(|it| {
+                    it.port.is_none_or(|it| it == port.port || Some(it) == port.node_port)
+                })
+        };
+        let ports = self.ports.iter().filter(is_selected);
+        let backends =
+            ports.flat_map(|port| self.endpoints.iter().filter_map(|it| it.serving(port)));
+        backends.map(|it| Selector::host(it.address, Some(it.port), Some(it.proto.0))).collect()
     }
 }
 

@@ -38,10 +38,11 @@ mod tests;
 mod view;
 mod wire;
 
-pub use backends::{BackendPath, BackendStats, ResponseTimes, Responses};
+pub use backends::{BackendPath, BackendStats, ClientStats, ResponseTimes, Responses, SlowRequest};
 pub use driver::{Driver, DriverOptions, Status};
 pub use flow::{
-    Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, Step, StepKind,
+    Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, ProxiedCall, Step,
+    StepKind,
 };
 pub use ids::NodeId;
 pub use multi_node::{OneNode, Skew, Timeline};

@@ -39,8 +39,7 @@ impl DisplayFilter {
             // What comes back to the node was counted as it left, unless only drops are shown.
             let is_counted = |has_returned: bool| has_returned && !self.view.only_drops;
             self.counts.packets += u64::from(!is_counted(packet.continues.is_some()));
-            self.counts.flows +=
-                u64::from(!flow.shown && !is_counted(flow.progress.first_crossing().is_some()));
+            self.counts.flows += u64::from(!flow.shown && !is_counted(flow.continues().is_some()));
             flow.shown = true;
         }
         packet.shown

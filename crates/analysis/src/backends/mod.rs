@@ -139,7 +139,9 @@ impl Attempt {
 
 impl RowKey {
     pub(crate) fn of(flow: &Flow, ends: &FlowEnds) -> Self {
-        Self { service: flow.was_seen_on_node.then(|| ends.service()), backend: ends.backend() }
+        // A sidecar may call one of a service's endpoints itself.
+        let service = flow.proxied.as_ref().map_or(ends.service(), |it| it.called);
+        Self { service: flow.was_seen_on_node.then_some(service), backend: ends.backend() }
     }
 }
 

@@ -113,7 +113,7 @@ impl Driver {
             step.time = common(step.time);
         }
         // With several nodes, the correlator has given the numbers.
-        let first_crossing = flow.progress.first_crossing().filter(|_| !self.is_multi_node);
+        let earlier_flow = flow.continues().filter(|_| !self.is_multi_node);
         let continued = packet.continues.filter(|_| !self.is_multi_node);
         let traced = TracedPacket {
             flow,
@@ -121,7 +121,7 @@ impl Driver {
             hop,
             steps: &self.steps,
             resumed,
-            flow_id: first_crossing.unwrap_or(ids.flow),
+            flow_id: earlier_flow.unwrap_or(ids.flow),
             packet_id: continued.unwrap_or(ids.packet),
             node: if self.is_multi_node { Some(&node.label) } else { None },
             onward: (was_shown || continued.is_some()) && !resumed,

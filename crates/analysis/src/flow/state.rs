@@ -71,6 +71,16 @@ pub(crate) struct FlowEntry {
     pub tunnel: Option<Box<Tunnel>>,
 }
 
+/// The application's call that a sidecar makes this one for.
+#[derive(Debug)]
+pub struct ProxiedCall {
+    pub(crate) flow: FlowId,
+    pub process: Option<Process>,
+    pub called: Endpoint,
+    /// From the application's `connect()` to the sidecar's.
+    pub after: Duration,
+}
+
 #[derive(Debug)]
 pub struct Flow {
     pub id: FlowId,
@@ -85,6 +95,7 @@ pub struct Flow {
     /// The ports that SNAT was told to choose from.
     pub snat_ports: Option<(u16, u16)>,
     pub caller: Option<Box<Process>>,
+    pub proxied: Option<Box<ProxiedCall>>,
     /// The cgroup BPF programs that translated or refused its `connect()`.
     pub hook: Option<Box<SocketHook>>,
     /// The BPF programs on interfaces that translated its destination.
@@ -145,6 +156,7 @@ impl Flow {
             nat: None,
             snat_ports: None,
             caller: None,
+            proxied: None,
             hook: None,
             translation: None,
             exit: None,
@@ -183,6 +195,11 @@ impl Flow {
         let proto = self.ends.original.proto;
         let backends = offered.map(|to| Endpoint::new(to.ip(), to.port(), proto));
         Some((Engine::Netfilter, backends.collect()))
+    }
+
+    /// The flow whose number it is shown under: its own earlier crossing of the node, or the call that a sidecar makes it for.
+    pub(crate) fn continues(&self) -> Option<FlowId> {
+        self.progress.first_crossing().or(self.proxied.as_ref().map(|it| it.flow))
     }
 
     /// Whether it is known, and not guessed from the ports, which end is the client.

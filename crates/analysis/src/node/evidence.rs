@@ -25,7 +25,8 @@ const FIRST_PACKET: Duration = Duration::from_millis(10);
 impl NodeState {
     /// Call it before the packet is taken into its flow's exchanges.
     pub(crate) fn note_packet(&mut self, packet: &Packet, hop: &Hop) {
-        let Some(flow) = self.tracker.flows.peek(packet.flow) else { return };
+        let Some(flow) = self.tracker.flows.get(packet.flow) else { return };
+        self.sidecars.note_packet(flow, packet, hop, &self.facts);
         let request = RequestId::of(flow.id, hop.transport, packet.dns.as_deref());
         if hop.direction == Direction::Original {
             self.clients.note_sender(flow.ends.original.src, hop.in_link, &self.facts);

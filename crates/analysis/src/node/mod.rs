@@ -9,6 +9,7 @@ mod evidence;
 mod judge;
 mod peers;
 mod routability;
+mod sidecars;
 mod state;
 
 pub(crate) use state::NodeState;

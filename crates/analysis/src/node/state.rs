@@ -15,7 +15,9 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{calls::Calls, clients::Clients, diagnoser::Diagnoser, peers::Peers};
+use super::{
+    calls::Calls, clients::Clients, diagnoser::Diagnoser, peers::Peers, sidecars::Sidecars,
+};
 use crate::{
     backends::Backends,
     changes::Announcement,
@@ -55,6 +57,7 @@ pub(crate) struct NodeState {
     /// The latest, with its time.
     pub snapshot: Option<(Time, Arc<Snapshot>)>,
     pub calls: Calls,
+    pub(super) sidecars: Sidecars,
     pub neighbours: Neighbours,
     pub tracker: Tracker,
     pub exchanges: Exchanges,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anstyle::Style;
-use tracer_analysis::{Disposition, Step, StepKind, TracedPacket};
+use tracer_analysis::{Disposition, ProxiedCall, Step, StepKind, TracedPacket};
 use tracer_model::{
     net::{Direction, Endpoint, Tuple},
     record::Point,
@@ -107,7 +107,12 @@ impl StepText<'_> {
             Some(process) => write!(text, "{process}")?,
             None => text.push_str("a program"),
         }
-        let is_translated = traced.steps.iter().any(|step| step.is_of_call);
+        if let Some(ProxiedCall { process, after, .. }) = traced.flow.proxied.as_deref() {
+            let caller = process.as_ref().map_or("a program".to_owned(), ToString::to_string);
+            write!(text, ", for {caller} and {} after its call", crate::wording::duration(*after))?;
+        }
+        let is_translated =
+            traced.steps.iter().any(|step| step.is_of_call) || traced.flow.proxied.is_some();
         if is_translated || matches!(traced.hop.disposition, Disposition::Unsent(_)) {
             write!(text, " → {}", step.tuple.destination())?;
         }

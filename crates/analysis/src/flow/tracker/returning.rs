@@ -122,6 +122,6 @@ impl Tracker {
 
     /// The number that a lone node's flow is shown under.
     pub(crate) fn shown_as(&self, flow: FlowId) -> FlowId {
-        self.flows.peek(flow).and_then(|it| it.progress.first_crossing()).unwrap_or(flow)
+        self.flows.peek(flow).and_then(|it| it.continues()).unwrap_or(flow)
     }
 }

@@ -1,10 +1,10 @@
 //! What sets some of a service's backends apart from the others: they never answer, or they are slow.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tracer_model::{
     facts::Facts,
-    finding::{BackendPlace, DelaySource, Pattern, SlowBackend},
+    finding::{BackendPeers, BackendPlace, DelaySource, Pattern, SlowBackend},
     net::Proto,
 };
 
@@ -62,9 +62,21 @@ fn pattern(rows: &[BackendStats], facts: &Facts) -> Option<Pattern> {
 
 /// The rows are in the order of their services.
 pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBackend> {
+    let services = rows.chunk_by(|one, other| one.service == other.service);
+    let of_services = services
+        .map(|rows| (BackendPeers::OfService(facts.named(rows[0].service)), Vec::from_iter(rows)));
+    let mut workloads = BTreeMap::<_, Vec<_>>::new();
+    for row in rows.iter().filter(|row| row.service == row.backend) {
+        if let Some(workload) = facts.cluster.workload_at(row.backend.address) {
+            workloads.entry((workload, row.backend.proto, row.backend.port)).or_default().push(row);
+        }
+    }
+    let of_workloads =
+        workloads.into_iter().map(|((name, ..), rows)| (BackendPeers::OfWorkload(name), rows));
+
     let mut slow = Vec::new();
-    for rows in rows.chunk_by(|one, other| one.service == other.service) {
-        let measured = rows.iter().filter(|row| row.responses.count() >= MIN_RESPONSES);
+    for (peers, rows) in of_services.chain(of_workloads) {
+        let measured = rows.into_iter().filter(|row| row.responses.count() >= MIN_RESPONSES);
         let mut medians: Vec<_> =
             measured.filter_map(|row| Some((row.responses.times()?.median, row))).collect();
         medians.sort_by_key(|(median, _)| *median);
@@ -74,7 +86,7 @@ pub(crate) fn slow_backends(rows: &[BackendStats], facts: &Facts) -> Vec<SlowBac
         let limit = (usual * SLOW_FACTOR).max(usual + SLOW_MARGIN);
         for &(took, row) in medians.iter().filter(|(took, _)| *took >= limit) {
             slow.push(SlowBackend {
-                service: facts.named(row.service),
+                peers: peers.clone(),
                 backend: facts.named(row.backend),
                 took,
                 others_took: usual,

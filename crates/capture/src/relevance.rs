@@ -148,6 +148,7 @@ impl<'a> Relevance<'a> {
             Fact::Sockets(sockets) => {
                 !matches!(sockets.namespace.pod(), Some(pod) if !self.links.contains(&pod))
             }
+            Fact::Connections(_) => false,
             Fact::PodNetns(pod_netns) => self.links.contains(&pod_netns.pod),
             Fact::VirtualService(service) => self.endpoints.contains(&service.address),
             Fact::PodsRoutableFrom(address) | Fact::Cluster(ClusterFact::NoPodAt(address)) => {

@@ -87,7 +87,7 @@ impl ReplayObserver for TopObserver<'_> {
 #[cfg(live)]
 fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
     use tracer_analysis::{Driver, NodeId, OneNode};
-    use tracer_collect::live::{self, TraceRequest};
+    use tracer_collect::live::{self, ListConnections, TraceRequest};
 
     args.kernel.apply()?;
     let mut driver = Driver::new(DriverOptions { view: view(&filter), ..DriverOptions::default() });
@@ -99,6 +99,11 @@ fn trace(args: &Args, filter: Filter, top: &mut Top) -> Result<Exit> {
             no_rules: args.no_rules,
             is_watch,
             ..Default::default()
+        },
+        lists_connections: if is_watch {
+            ListConnections::Repeatedly
+        } else {
+            ListConnections::AtStart
         },
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),

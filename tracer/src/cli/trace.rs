@@ -58,6 +58,7 @@ fn trace(args: &TraceArgs, filter: Filter) -> Result<Exit> {
         functions: args.probe.clone(),
         resolved_targets_file: args.resolved_targets.clone(),
         is_captured: args.capture.write.is_some(),
+        lists_connections: live::ListConnections::AtStart,
         duration: args.duration,
         kubeconfig: args.cluster.kubeconfig.clone(),
         context: args.cluster.context.clone(),

@@ -41,6 +41,9 @@ impl Anonymizer {
             Fact::StaleServices(stale) => Fact::StaleServices(self.stale_services(stale)),
             Fact::Nameservers(pod, all) => Fact::Nameservers(self.address(pod), self.all(all)),
             Fact::CpuThrottling(throttling) => Fact::CpuThrottling(self.throttling(throttling)),
+            Fact::Connections(all) => {
+                Fact::Connections(all.into_iter().map(|it| self.tuple(it)).collect())
+            }
             Fact::Sockets(sockets) => Fact::Sockets(self.sockets(sockets)),
             Fact::PodNetns(PodNetns { pod, own_link, facts, redirects }) => {
                 let facts = facts.into_iter().map(|fact| self.fact(fact)).collect();

@@ -1,10 +1,11 @@
 //! A live trace: merges the probes' events, the node's state and the cluster's into one stream of
 //! records.
 //!
-//! Four threads take part:
+//! These threads take part:
 //!
 //! - `ring_reader` copies events out of the BPF ring buffer.
 //! - `node_monitor` follows rtnetlink notifications, and attaches probes to new interfaces.
+//! - `connections` lists the connections that are open, if that is asked for.
 //! - `supervisor` runs the Kubernetes clients, waits for the trace to end, and detaches the probes.
 //! - The caller's thread runs `merge`, which orders their output by time and runs the collectors.
 //!
@@ -12,6 +13,7 @@
 //! filling the ring buffer, where the probes discard events and count each one.
 
 mod cluster;
+mod connections;
 mod duty_cycle;
 mod handle;
 mod heap;
@@ -29,6 +31,7 @@ use std::{io, ops::ControlFlow, sync::mpsc, thread};
 
 use anyhow::{Context, Result, bail};
 pub(crate) use cluster::sentence;
+pub use connections::ListConnections;
 use duty_cycle::{RouteProbeDutyCycle, RuleProbeDutyCycle};
 pub use handle::TraceHandle;
 use merge::RecordMerger;
@@ -113,6 +116,22 @@ pub fn trace(
     let (ended, cluster) = (supervisor.ended(), supervisor.cluster.clone());
     let duty_cycle = RuleProbeDutyCycle::default();
     let (drop_flag, handle) = (duty_cycle.drop_flag.clone(), request.handle.clone());
+    if request.lists_connections != ListConnections::Never {
+        let monitor = connections::ConnectionMonitor {
+            when: request.lists_connections,
+            filter: request.filter.clone(),
+            has_sock_diag: support.has_sock_diag,
+            cluster: cluster.clone(),
+            clock,
+            facts: node_facts.clone(),
+        };
+        let notify = notify.clone();
+        thread::spawn(move || {
+            monitor
+                .run()
+                .unwrap_or_else(|error| notify(format!("Cannot list idle connections: {error:#}.")))
+        });
+    }
     let may_lack_route = on_demand.refusals.may_lack_route();
     let monitor = node_monitor::NodeMonitor {
         duty_cycle,

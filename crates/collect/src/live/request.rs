@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use tracer_model::filter::Filter;
 
-use super::handle::TraceHandle;
+use super::{connections::ListConnections, handle::TraceHandle};
 use crate::probe;
 
 #[derive(Clone, Default)]
@@ -18,6 +18,7 @@ pub struct TraceRequest {
     pub resolved_targets_file: Option<PathBuf>,
     /// The records go into a capture, which may be read together with another node's.
     pub is_captured: bool,
+    pub lists_connections: ListConnections,
     pub duration: Option<Duration>,
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,

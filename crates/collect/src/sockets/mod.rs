@@ -8,6 +8,7 @@
 //! namespaces for what can fail a call unseen.
 
 mod call;
+mod connections;
 mod cpu;
 mod namespace;
 mod pod_netns;
@@ -20,6 +21,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 pub(crate) use call::{CALL_RESULT, HOOK_RESULT, ROUTE_LOOKUPS, TRACEPOINTS};
+pub(crate) use connections::ConnectionLister;
 use cpu::ThrottlingSampler;
 pub(crate) use namespace::{NetnsResolver, OpenNetns, is_gone};
 use process::SocketOwners;

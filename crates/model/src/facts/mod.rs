@@ -71,6 +71,7 @@ impl Facts {
             }
             Fact::Nameservers(pod, all) => drop(self.nameservers.insert(*pod, all.clone())),
             Fact::CpuThrottling(new) => self.throttling.insert(new.namespace, new.clone()),
+            Fact::Connections(all) => self.connections.clone_from(all),
             Fact::Sockets(sockets) => drop(self.sockets.insert(sockets.namespace, sockets.clone())),
             Fact::PodNetns(pod_netns) => {
                 self.pods.insert(pod_netns.pod, PodFacts::new(pod_netns));
@@ -164,6 +165,10 @@ impl Facts {
     /// By each pod's address.
     pub fn nameservers(&self) -> impl Iterator<Item = (IpAddr, &[IpAddr])> {
         self.nameservers.iter().map(|(pod, all)| (*pod, &all[..]))
+    }
+
+    pub fn connections(&self) -> &[crate::net::Tuple] {
+        &self.connections
     }
 
     /// The latest.

@@ -33,6 +33,7 @@ pub struct Facts {
     pub(super) cluster_cidrs: Vec<IpNet>,
     pub(super) sockets: FxHashMap<Namespace, Sockets>,
     pub(super) throttling: BoundedMap<Namespace, CpuThrottling, 256>,
+    pub(super) connections: Vec<crate::net::Tuple>,
     pub(super) stale_services: Option<StaleServices>,
     pub(super) nameservers: BTreeMap<IpAddr, Vec<IpAddr>>,
     pub(super) pods: FxHashMap<IfIndex, PodFacts>,

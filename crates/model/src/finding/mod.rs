@@ -254,10 +254,18 @@ pub enum BackendPlace {
     ThisNode,
 }
 
-/// One backend of a service takes much longer to answer than the others. The times are medians.
+/// The backends that a slow one is compared with.
+#[derive(Clone, Debug, PartialEq)]
+pub enum BackendPeers {
+    OfService(NamedEndpoint),
+    /// These are called by their own addresses.
+    OfWorkload(crate::cluster::ObjectName),
+}
+
+/// One backend of a service or a workload takes much longer to answer than the others. The times are medians.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SlowBackend {
-    pub service: NamedEndpoint,
+    pub peers: BackendPeers,
     pub backend: NamedEndpoint,
     pub took: Duration,
     pub others_took: Duration,

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     cluster::ClusterFact,
-    net::{Endpoint, IfIndex, Mac, Proto},
+    net::{Endpoint, IfIndex, Mac, Proto, Tuple},
     time::ClockOffset,
 };
 
@@ -57,6 +57,8 @@ pub enum Fact {
     Nameservers(IpAddr, Vec<IpAddr>),
     Sockets(Sockets),
     CpuThrottling(CpuThrottling),
+    /// The open TCP connections of the node and its pods that bear on the trace, each as its client sends it.
+    Connections(Vec<Tuple>),
     #[serde(rename = "interior")]
     PodNetns(PodNetns),
     /// All of one interface's, which may be none.

@@ -1,8 +1,9 @@
 //! The words of the backend table, and what a finding's flows show together with others.
 
-use tracer_analysis::{BackendStats, Summary};
+use tracer_analysis::{BackendStats, ClientStats, Summary};
 use tracer_model::finding::{
-    BackendPlace, DelaySource, DisprovingFlow, NoAnswerClaim, Pattern, PortScan, SlowBackend,
+    BackendPeers, BackendPlace, DelaySource, DisprovingFlow, NoAnswerClaim, Pattern, PortScan,
+    SlowBackend,
 };
 
 use tracer_model::request::{RequestCounts, RequestOutcome};
@@ -70,7 +71,7 @@ pub(super) fn probing(
     );
 }
 
-fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBackend) -> String {
+fn slow(SlowBackend { peers, backend, took, others_took, spent_in }: &SlowBackend) -> String {
     let place = match spent_in {
         Some(DelaySource::Node) => {
             "the time goes on this node, in a queue or on the path to the pod"
@@ -84,9 +85,11 @@ fn slow(SlowBackend { service, backend, took, others_took, spent_in }: &SlowBack
         None => "whether the network or the application takes the time cannot be told from here",
     };
     let (took, others_took) = (duration(*took), duration(*others_took));
-    format!(
-        "{backend} is slow: it answers in {took}, and other backends of {service} in {others_took}; {place}"
-    )
+    let others = match peers {
+        BackendPeers::OfService(service) => format!("backends of {service}"),
+        BackendPeers::OfWorkload(workload) => format!("pods of {workload}"),
+    };
+    format!("{backend} is slow: it answers in {took}, and other {others} in {others_took}; {place}")
 }
 
 /// The median, the 99th percentile and the maximum.

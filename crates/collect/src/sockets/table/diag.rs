@@ -42,6 +42,7 @@ fn socket(proto: Proto, response: &InetResponse) -> Option<Socket> {
     let (header, id) = (&response.header, &response.header.socket_id);
     let mut socket = Socket {
         at: Endpoint::new(id.source_address.to_canonical(), id.source_port, proto),
+        peer: Endpoint::new(id.destination_address.to_canonical(), id.destination_port, proto),
         state: SocketState::of(proto, header.state)?,
         inode: header.inode,
         queued: header.recv_queue,

@@ -10,9 +10,10 @@ mod socket;
 use std::{fs, path::Path};
 
 use anyhow::{Result, ensure};
+use rustc_hash::FxHashSet;
 use socket::{Socket, SocketState};
 use tracer_model::{
-    net::Proto,
+    net::{Proto, Tuple},
     record::{Listener, Namespace, Sockets},
 };
 
@@ -60,6 +61,26 @@ pub(crate) fn listeners(has_diag: bool) -> Result<Vec<Listener>> {
     let sockets = read(Namespace::Node, has_diag || are_modules_loaded(), false)?.sockets;
     ensure!(!sockets.is_partial, "there are more than {MAX_LISTENERS} listeners");
     Ok(sockets.listeners)
+}
+
+/// The TCP connections, each as its client sends it. One whose own port has a listener has been accepted.
+pub(super) fn connections(has_diag: bool) -> Result<Vec<Tuple>> {
+    let all = if has_diag { diag::read(true)? } else { procfs::read(true) };
+    let in_state =
+        |state| all.iter().filter(move |it| it.at.proto == Proto::TCP && it.state == state);
+    let listening = FxHashSet::from_iter(in_state(SocketState::Listening).map(|it| it.at.port));
+    let request = |socket: &Socket| {
+        let (own, peer) = (socket.at, socket.peer);
+        let sent = Tuple {
+            proto: Proto::TCP,
+            src: own.address,
+            sport: own.port,
+            dst: peer.address,
+            dport: peer.port,
+        };
+        if listening.contains(&own.port) { sent.reversed() } else { sent }
+    };
+    Ok(in_state(SocketState::Connected).map(request).collect())
 }
 
 fn listener(socket: &Socket, connections: &[Socket]) -> Listener {

@@ -28,14 +28,18 @@ pub(super) fn read(with_connections: bool) -> Vec<Socket> {
 }
 
 fn parse(proto: Proto, line: &str) -> Option<Socket> {
-    let [_, local, _, state, queues, _, _, _, _, inode, ..] =
+    let [_, local, remote, state, queues, _, _, _, _, inode, ..] =
         line.split_whitespace().collect::<Vec<_>>()[..]
     else {
         return None;
     };
-    let (address, port) = local.split_once(':')?;
+    let end = |text: &str| {
+        let (address, port) = text.split_once(':')?;
+        Some(Endpoint::new(parse_address(address)?, u16::from_str_radix(port, 16).ok()?, proto))
+    };
     Some(Socket {
-        at: Endpoint::new(parse_address(address)?, u16::from_str_radix(port, 16).ok()?, proto),
+        at: end(local)?,
+        peer: end(remote)?,
         state: SocketState::of(proto, u8::from_str_radix(state, 16).ok()?)?,
         inode: inode.parse().ok()?,
         queued: u32::from_str_radix(queues.split_once(':')?.1, 16).ok()?,

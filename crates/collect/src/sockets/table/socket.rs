@@ -7,6 +7,8 @@ pub(super) const MAX_SOCKETS: usize = 20_000;
 
 pub(super) struct Socket {
     pub at: Endpoint,
+    /// The other end, of a socket that is connected.
+    pub peer: Endpoint,
     pub state: SocketState,
     pub inode: u32,
     /// Connections in the accept queue of a TCP listener, or else bytes in the receive queue.

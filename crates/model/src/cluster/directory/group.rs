@@ -1,13 +1,18 @@
 //! From a group of pods to the traffic it means.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use super::{Directory, Selector, Unresolved, select::select_pod};
-use crate::cluster::{Group, Pod};
+use crate::cluster::{Group, ObjectName, Pod};
 
 impl Directory {
     pub fn members<'a>(&'a self, group: &'a Group) -> impl Iterator<Item = &'a Pod> {
         self.pods().filter(|pod| group.has(pod))
+    }
+
+    /// The workload of the pod that has this address, or that last had it.
+    pub fn workload_at(&self, address: IpAddr) -> Option<ObjectName> {
+        self.pod_at(address).or_else(|| self.former_pod_at(address)).map(Pod::workload)
     }
 
     /// The group in the one namespace where it has pods, or else in the preferred one.

@@ -8,7 +8,7 @@ use std::{fmt, ops::RangeInclusive};
 use serde::{Deserialize, Serialize};
 
 use super::LabelSelector;
-use crate::cluster::{Pod, PortRef};
+use crate::cluster::{ObjectName, Pod, PortRef};
 
 /// The letters of the hashes and random parts that Kubernetes puts into names.
 const GENERATED: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
@@ -81,6 +81,29 @@ impl fmt::Display for Group {
             (Members::Labelled(selector), None) => write!(f, "-l '{selector}'"),
         }?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))
+    }
+}
+
+impl Pod {
+    /// The workload that it is a replica of, or else the pod itself. Without the API server, that is its name less what a
+    /// controller would have added.
+    pub fn workload(&self) -> ObjectName {
+        let (namespace, pod) = (&self.name.namespace, self.name.name.as_str());
+        if let Some(detail) = &self.detail {
+            return ObjectName::new(
+                namespace,
+                detail.controller.as_ref().map_or(pod, |it| &it.name),
+            );
+        }
+        let stem = |name| str::rsplit_once(name, '-').map(|(stem, _)| stem);
+        let guesses = [
+            (Workload::Deployment, stem(pod).and_then(stem)),
+            (Workload::DaemonSet, stem(pod)),
+            (Workload::StatefulSet, stem(pod)),
+        ];
+        let name =
+            guesses.into_iter().find_map(|(kind, name)| name.filter(|it| kind.names(it, pod)));
+        ObjectName::new(namespace, name.unwrap_or(pod))
     }
 }
 

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 use crate::{
-    backends::BackendStats,
+    backends::{BackendStats, ClientStats, SlowRequest},
     flow::{Flow, Hop, Packet, PacketId, Step},
 };
 
@@ -85,6 +85,9 @@ impl Counts {
 pub struct Summary<'a> {
     pub counts: Counts,
     pub backends: Vec<BackendStats>,
+    pub clients: Vec<ClientStats>,
+    /// Empty unless the options ask for them.
+    pub slowest: Vec<SlowRequest>,
     pub patterns: Vec<Pattern>,
     pub slow: Vec<SlowBackend>,
     pub findings: Vec<&'a Finding>,

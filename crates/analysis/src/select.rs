@@ -58,8 +58,9 @@ impl Selection {
         self.takes_all |= own == self.filter;
     }
 
-    pub(crate) fn note(&mut self, fact: &Fact) {
+    pub(crate) fn note(&mut self, fact: &Fact, facts: &Facts) {
         match fact {
+            Fact::Connections(_) => self.resolve(facts),
             Fact::Cluster(_) => self.is_outdated = true,
             Fact::Link(link)
                 if self.filter.interfaces().next().is_some() && self.link_names.len() < 4096 =>
@@ -145,6 +146,14 @@ impl Selection {
         };
         self.takes_all
             || (expression.is_none() && (is_traced(message.sender) || is_traced(message.target)))
+    }
+
+    /// Whether the filter takes a connection that is known only from its socket.
+    pub(crate) fn wants_connection(&self, request: Tuple, facts: &Facts) -> bool {
+        self.takes_all
+            || (self.filter.expression.is_none()
+                && !self.excepts(request)
+                && self.matches(request, None, facts))
     }
 
     /// Whether the filter takes every call to a service, or to its backend, whoever makes it.

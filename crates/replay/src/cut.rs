@@ -88,6 +88,7 @@ pub fn cut(
         view,
         as_recorded: false,
         lists_harmed_flows: true,
+        slowest: 0,
     };
     let mut inventory = FlowInventory::default();
     let replayed = run(open(paths)?, options, &mut inventory, observer)?;

@@ -27,6 +27,9 @@ pub(super) struct Args {
     /// Show every packet, even if the live trace had --drops or --count
     #[arg(long, help_heading = "Output")]
     all: bool,
+    /// List the slowest requests in the summary: N of them, or ten
+    #[arg(long, value_name = "N", num_args = 0..=1, default_missing_value = "10", value_parser = clap::value_parser!(u16).range(1..=10_000), help_heading = "Output")]
+    slowest: Option<u16>,
     #[command(flatten)]
     output: OutputArgs,
     /// Also write what is chosen as a capture; with -, to standard output, and the results to standard error
@@ -49,6 +52,7 @@ impl Args {
         Self {
             selection,
             all: trace.all,
+            slowest: None,
             output: trace.output,
             write: trace.capture.write,
             force: trace.capture.force,
@@ -73,6 +77,7 @@ pub(super) fn run(args: &Args) -> Result<Exit> {
         filter: inputs.filter.clone(),
         view,
         as_recorded: !args.all,
+        slowest: args.slowest.map_or(0, usize::from),
         ..DriverOptions::default()
     };
     let stream = if args.write.as_deref() == Some(Path::new("-")) {

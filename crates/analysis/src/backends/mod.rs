@@ -3,9 +3,11 @@
 //! An [`Attempt`] is in exactly one row and one state at a time, and only this module moves it. So a row's
 //! attempts always equal its answered, failed and open ones together.
 
+mod clients;
 mod counted;
 mod requests;
 mod responses;
+mod slowest;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -14,8 +16,12 @@ use tracer_model::{
     request::{RequestCounts, RequestOutcome},
 };
 
+pub use clients::ClientStats;
+pub(crate) use clients::clients;
 pub(crate) use counted::CountedBackends;
 pub use responses::{ResponseTimes, Responses};
+pub use slowest::SlowRequest;
+pub(crate) use slowest::SlowestRequests;
 
 use crate::flow::{Flow, FlowEnds};
 
@@ -148,6 +154,8 @@ impl RowKey {
 #[derive(Default)]
 pub(crate) struct Backends {
     rows: BTreeMap<RowKey, BackendStats>,
+    clients: clients::ClientCounts,
+    pub slowest: SlowestRequests,
 }
 
 impl Backends {

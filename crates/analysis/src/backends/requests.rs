@@ -8,10 +8,10 @@ use tracer_model::{
     time::Time,
 };
 
-use super::{Attempt, AttemptState, Backends, RowKey};
+use super::{Attempt, AttemptState, Backends, RowKey, SlowRequest};
 use crate::{
     exchange::{Exchange, RequestKind},
-    flow::Flow,
+    flow::{Flow, FlowEnds},
 };
 
 const UNDELIVERED: RequestUpdate =
@@ -19,7 +19,9 @@ const UNDELIVERED: RequestUpdate =
 
 impl Backends {
     /// For a DNS query or a ping, which is both an attempt and a request.
-    pub(crate) fn open_request(&mut self, row: RowKey) -> Attempt {
+    pub(crate) fn open_request(&mut self, row: RowKey, ends: &FlowEnds) -> Attempt {
+        let begun = RequestUpdate { new_requests: 1, ..RequestUpdate::NONE };
+        self.clients.count(ends.original.src, ends.service(), begun);
         let mut attempt = Attempt { is_request: true, ..Attempt::uncounted(row) };
         self.update(&mut attempt, row, AttemptState::Open);
         attempt
@@ -37,26 +39,40 @@ impl Backends {
         let Some(row) = flow.progress.attempt.as_ref().map(|it| it.row) else { return };
         flow.progress.turns.has_counted_failure |=
             update.end.outcome().is_some() && !update.end.is_answer();
-        if let (Some(status), Some(row)) = (status, self.rows.get_mut(&row)) {
-            *row.requests.http.entry(status).or_default() += 1;
-        }
-        self.count_in(row, flow, time, update, queued);
+        self.count_in(row, flow, time, update, (status, queued));
     }
 
     pub(crate) fn count_in(
         &mut self,
         key: RowKey,
         flow: &Flow,
-        _time: Time,
+        time: Time,
         update: RequestUpdate,
-        queued: Duration,
+        (status, queued): (Option<u16>, Duration),
     ) {
-        let Some(row) = self.rows.get_mut(&key).filter(|_| !flow.progress.counted_elsewhere) else {
-            return;
-        };
+        let is_counted = !flow.progress.counted_elsewhere && update != RequestUpdate::NONE;
+        let Some(row) = self.rows.get_mut(&key).filter(|_| is_counted) else { return };
+        let (client, took) =
+            (flow.ends.original.source(), Duration::from_micros(update.waited_us.into()));
         row.requests.count(update);
+        if let Some(status) = status {
+            *row.requests.http.entry(status).or_default() += 1;
+        }
         if update.end.is_answer() {
-            row.responses.record(Duration::from_micros(update.waited_us.into()), queued);
+            row.responses.record(took, queued);
+        }
+        self.clients.count(client.address, row.service, update);
+        if let Some(outcome) = update.end.outcome() {
+            let (service, backend) = (row.service, row.backend);
+            self.slowest.offer(|| SlowRequest {
+                took,
+                sent: time - took,
+                client,
+                service,
+                backend,
+                outcome,
+                status,
+            });
         }
     }
 
@@ -65,7 +81,7 @@ impl Backends {
         if let Some(attempt) = &mut exchange.attempt {
             self.fail(attempt);
             let update = RequestUpdate { new_requests: 0, ..UNDELIVERED };
-            return self.count_in(attempt.row, flow, time, update, Duration::ZERO);
+            return self.count_in(attempt.row, flow, time, update, Default::default());
         }
         let Some(attempt) = &mut flow.progress.attempt else { return };
         self.fail(attempt);

@@ -47,6 +47,8 @@ pub struct DriverOptions {
     pub as_recorded: bool,
     /// Keeps every flow that came to harm, for [`Driver::take_harmed_flows`].
     pub lists_harmed_flows: bool,
+    /// How many of the slowest requests the summary lists.
+    pub slowest: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -129,8 +131,9 @@ impl Driver {
         out: &mut dyn Output,
     ) -> io::Result<()> {
         while self.nodes.len() <= id.0 {
-            self.nodes.push_mut(NodeState::default()).selection =
-                Selection::new(&self.options.filter);
+            let node = self.nodes.push_mut(NodeState::default());
+            node.selection = Selection::new(&self.options.filter);
+            node.backends.slowest.limit = self.options.slowest;
         }
         let skew = timeline.skew();
         self.is_multi_node = self.is_multi_node || timeline.has_several();
@@ -281,7 +284,7 @@ impl Driver {
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.objects.note_fact(time, fact, &node.facts);
         node.facts.apply(fact);
-        node.selection.note(fact);
+        node.selection.note(fact, &node.facts);
         if matches!(fact, Fact::Cluster(_)) {
             self.names.apply(fact);
         }

@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::Driver;
 use crate::{
-    backends::Backends,
+    backends::{Backends, SlowestRequests, clients},
     output::{Output, Summary},
     patterns::{patterns, slow_backends},
 };
@@ -64,6 +64,11 @@ impl Driver {
             patterns: patterns(&backends, facts),
             slow: slow_backends(&backends, facts),
             backends,
+            clients: clients(&self.nodes, facts),
+            slowest: SlowestRequests::merged(
+                self.nodes.iter().map(|it| &it.backends.slowest),
+                self.options.slowest,
+            ),
             findings: self.findings.findings().collect(),
             end,
             is_running,

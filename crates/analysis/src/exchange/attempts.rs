@@ -1,7 +1,5 @@
 //! Keeps each attempt in the row of the backend that its packets go to.
 
-use std::time::Duration;
-
 use super::{
     matcher::PacketMatcher,
     state::{Exchange, RequestKind},
@@ -51,7 +49,7 @@ impl PacketMatcher<'_> {
                 end: if has_failed { RequestEnd::ErrorAnswer } else { RequestEnd::Answered },
             };
             let row = self.row();
-            self.backends.count_in(row, self.flow, hop.time, update, Duration::ZERO);
+            self.backends.count_in(row, self.flow, hop.time, update, Default::default());
         }
     }
 

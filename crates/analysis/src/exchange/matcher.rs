@@ -157,7 +157,7 @@ impl PacketMatcher<'_> {
             let mut exchange = self.exchanges.make(request, ends, hop);
             exchange.question = self.packet.dns.clone().filter(|_| request == RequestKind::Query);
             if self.has_own_attempt(Some(slot)) && !self.flow.progress.counted_elsewhere {
-                let attempt = exchange.attempt.insert(self.backends.open_request(row));
+                let attempt = exchange.attempt.insert(self.backends.open_request(row, &ends));
                 self.backends.learn_path(attempt, || hop.backend_path(self.facts));
             }
             self.insert(slot, exchange);

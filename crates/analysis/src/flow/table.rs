@@ -60,6 +60,10 @@ impl FlowTable {
         self.keys.get(&key).map(|&(id, forward)| (id, forward != is_reversed))
     }
 
+    pub(crate) fn with_tuple(&self, tuple: Tuple) -> Option<&Flow> {
+        self.peek(self.find(tuple)?.0)
+    }
+
     pub(super) fn create(&mut self, hit: &ProbeHit) -> FlowId {
         let direction = if looks_like_reply(hit) { Direction::Reply } else { Direction::Original };
         self.create_in_direction(hit, direction)

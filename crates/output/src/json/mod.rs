@@ -243,6 +243,15 @@ impl<W: Write> Json<W> {
             .maybe("dns", traced.packet.dns.as_deref())?
             .maybe("spare", (step.spare || step.kind == StepKind::Drop).then_some(step.spare))?
             .maybe("process", process(step, traced, facts))?
+            .maybe(
+                "on_behalf_of",
+                traced
+                    .flow
+                    .proxied
+                    .as_deref()
+                    .filter(|_| step.kind == StepKind::Connect)
+                    .map(requests::proxied_call),
+            )?
             .maybe("error", call_error(step, traced).map(<&str>::from))?
             .maybe("in_pod", Some(true).filter(|_| step.in_pod))?
             .maybe("program", programs.first())?
@@ -410,6 +419,9 @@ impl<W: Write> Output for Json<W> {
             #[serde(flatten)]
             counts: Counts,
             backends: Vec<serde_json::Value>,
+            clients: Vec<serde_json::Value>,
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            slowest: Vec<serde_json::Value>,
             patterns: Vec<String>,
             findings: Vec<serde_json::Value>,
             #[serde(flatten)]
@@ -443,6 +455,8 @@ impl<W: Write> Output for Json<W> {
         let fields = SummaryFields {
             counts: summary.counts,
             backends: backends.collect(),
+            clients: summary.clients.iter().map(|it| requests::client(it, facts)).collect(),
+            slowest: summary.slowest.iter().map(|it| requests::slow_request(it, facts)).collect(),
             patterns: patterns(summary).collect(),
             findings: findings.collect(),
             end: Some(EndFields { offered, delivered, probes, ending })

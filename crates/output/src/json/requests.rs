@@ -1,13 +1,14 @@
 //! The summary's tables of requests.
 
 use serde_json::{Value, json};
-use tracer_analysis::BackendStats;
+use tracer_analysis::{BackendStats, ClientStats, ProxiedCall, SlowRequest};
 use tracer_model::{
     facts::Facts,
+    net::Endpoint,
     request::{RequestCounts, RequestOutcome},
 };
 
-use super::AsString;
+use super::{AsString, instant};
 
 /// As JSON and the metrics have it.
 pub fn outcome_name(outcome: RequestOutcome) -> &'static str {
@@ -52,4 +53,36 @@ pub(super) fn backend(row: &BackendStats, facts: &Facts) -> Value {
         "http": row.requests.http,
         "dns": row.requests.dns,
     })
+}
+
+fn end(at: Endpoint, facts: &Facts) -> Value {
+    json!({ "address": AsString(at), "name": facts.last_name(at).map(AsString) })
+}
+
+pub(super) fn client(client: &ClientStats, facts: &Facts) -> Value {
+    json!({
+        "workload": client.workload.as_ref().map(AsString),
+        "addresses": client.addresses,
+        "called": Vec::from_iter(client.called.iter().map(|it| end(*it, facts))),
+        "requests": client.requests,
+        "failed_requests": client.failed_requests,
+        "open": client.open,
+        "idle": client.idle,
+    })
+}
+
+pub(super) fn slow_request(request: &SlowRequest, facts: &Facts) -> Value {
+    json!({
+        "time": instant(request.sent),
+        "took_us": request.took.as_micros() as u64,
+        "client": end(request.client, facts),
+        "service": end(request.service, facts),
+        "backend": end(request.backend, facts),
+        "outcome": outcome_name(request.outcome),
+        "status": request.status,
+    })
+}
+
+pub(super) fn proxied_call(call: &ProxiedCall) -> Value {
+    json!({ "process": call.process, "called": AsString(call.called), "after_us": call.after.as_micros() as u64 })
 }

@@ -2,6 +2,7 @@
 
 mod answer;
 mod audit;
+mod clients;
 mod clock;
 mod finding;
 mod fold;

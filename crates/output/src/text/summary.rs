@@ -12,6 +12,7 @@ use tracer_model::{
 };
 
 use super::{
+    clients,
     clock::DisplayClock,
     finding::style,
     page::{BOLD, DIM, PLAIN, RED, TextPage, YELLOW},
@@ -63,6 +64,8 @@ pub(super) fn write(
         page.line("", &text, YELLOW)?;
     }
     table(page, summary, facts)?;
+    clients::clients(page, &summary.clients)?;
+    clients::slowest(page, &summary.slowest, facts, clock)?;
     for pattern in patterns(summary) {
         page.line("", &pattern, YELLOW)?;
     }

@@ -1,13 +1,16 @@
 //! All that the screens can show.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io,
+    net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use jiff::tz::TimeZone;
-use tracer_analysis::{BackendStats, Counts, Output, Summary, TargetChange, TracedPacket};
+use tracer_analysis::{
+    BackendStats, ClientStats, Counts, Output, Summary, TargetChange, TracedPacket,
+};
 use tracer_model::{
     facts::Facts,
     finding::{Finding, FindingId, FlowId},
@@ -22,7 +25,7 @@ use super::{
 };
 use crate::{
     text::{DisplayClock, PacketFolds},
-    wording::target_change,
+    wording::{list, target_change},
 };
 
 #[derive(Clone)]
@@ -34,11 +37,23 @@ pub(super) struct BoardRow {
     pub rates: Rates,
 }
 
+#[derive(Clone)]
+pub(super) struct BoardClient {
+    pub counts: ClientStats,
+    /// What it called, as that is shown.
+    pub called: String,
+}
+
 /// Something that the user can pick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SelectedItem {
     Service(Endpoint),
-    Backend { service: Endpoint, backend: Endpoint },
+    Backend {
+        service: Endpoint,
+        backend: Endpoint,
+    },
+    /// By the lowest address of its workload.
+    Client(IpAddr),
     Finding(FindingId),
     Flow(FlowId),
 }
@@ -55,6 +70,7 @@ pub struct Board {
     pub(super) counts: Counts,
     /// By the service, and then the backend.
     pub(super) rows: BTreeMap<(Endpoint, Endpoint), BoardRow>,
+    pub(super) clients: Vec<BoardClient>,
     pub(super) findings: BTreeMap<FindingId, Finding>,
     pub(super) flows: BoardFlows,
     /// The latest line for the user that is no result.
@@ -86,9 +102,16 @@ impl Board {
             SelectedItem::Backend { service, backend } => {
                 ends.backend() == backend && (ends.service() == service || !ends.has_dnat())
             }
+            SelectedItem::Client(own) => {
+                self.client(own).is_some_and(|it| it.addresses.contains(&ends.original.src))
+            }
             SelectedItem::Finding(own) => *finding == Some(own),
             SelectedItem::Flow(own) => *id == own,
         })
+    }
+
+    pub(super) fn client(&self, address: IpAddr) -> Option<&ClientStats> {
+        self.clients.iter().map(|it| &it.counts).find(|it| it.addresses.contains(&address))
     }
 
     fn note_finding(&mut self, finding: &Finding) {
@@ -124,6 +147,15 @@ impl Board {
             let (service, backend) = (named(counts.service), named(counts.backend));
             self.rows.insert(key, BoardRow { counts: counts.clone(), service, backend, rates });
         }
+        let client = |counts: &ClientStats| {
+            let name =
+                |at: &Endpoint| facts.last_name(*at).map_or(at.to_string(), ToString::to_string);
+            BoardClient {
+                counts: counts.clone(),
+                called: list(BTreeSet::from_iter(counts.called.iter().map(name))),
+            }
+        };
+        self.clients = summary.clients.iter().map(client).collect();
         self.findings.clear();
         summary.findings.iter().for_each(|finding| self.note_finding(finding));
         (self.now, self.counts, self.has_ended) =

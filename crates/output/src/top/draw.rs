@@ -11,7 +11,7 @@ use tracer_model::{finding::Severity, text::printable};
 
 use super::{
     board::{Board, SelectedItem},
-    items::{BACKEND_COLUMNS, FLOW_COLUMNS, Item},
+    items::{BACKEND_COLUMNS, CLIENT_COLUMNS, FLOW_COLUMNS, Item},
 };
 use crate::wording::{counted, list};
 
@@ -138,6 +138,14 @@ impl Renderer<'_, '_> {
         }
         let height = lines.len() as u16;
         (Row::new([lines.join("\n")]).height(height).style(self.style(item.severity)), height)
+    }
+
+    pub(super) fn clients(&mut self, area: Rect, items: &[Item], picked: usize) {
+        const NUMBER: u16 = 6;
+        let area = self.titled(area, "Clients, with their open connections");
+        let names = area.width.saturating_sub(CURSOR.len() as u16 + 4 * NUMBER + 5);
+        let widths = [names - names / 2, NUMBER, NUMBER, NUMBER, NUMBER, names / 2];
+        self.with_cursor(area, self.table(&CLIENT_COLUMNS, &widths, 1..5, items), Some(picked));
     }
 
     pub(super) fn flows(&mut self, area: Rect, items: &[Item], picked: usize) {

@@ -5,15 +5,16 @@ use std::{cmp::Reverse, time::Duration};
 use tracer_analysis::{ResponseTimes, Responses};
 use tracer_model::finding::{Finding, Severity};
 
-use super::board::{Board, BoardRow, SelectedItem};
+use super::board::{Board, BoardClient, BoardRow, SelectedItem};
 use super::flows::BoardFlow;
 use crate::{
     text::{TEXT_COLUMN, finding_text},
-    wording::{counted, describe, duration},
+    wording::{client_name, counted, describe, duration},
 };
 
 pub(super) const BACKEND_COLUMNS: [&str; 7] =
     ["SERVICE AND BACKEND", "REQS/S", "REQS", "FAILED", "RESETS", "MEDIAN", "P99"];
+pub(super) const CLIENT_COLUMNS: [&str; 6] = ["CLIENT", "REQS", "FAILED", "OPEN", "IDLE", "CALLED"];
 pub(super) const FLOW_COLUMNS: [&str; 5] = ["BEGAN", "CLIENT", "BACKEND", "PACKETS", "OUTCOME"];
 
 pub(super) struct Item {
@@ -115,6 +116,23 @@ pub(super) fn backends(board: &Board, search: &str) -> impl Iterator<Item = Item
     services.into_iter().flat_map(|(_, items)| items)
 }
 
+pub(super) fn clients(board: &Board, search: &str) -> Vec<Item> {
+    let item = |BoardClient { counts, called }: &BoardClient| {
+        let numbers =
+            [counts.requests, counts.failed_requests, counts.open, counts.idle].map(short_count);
+        Some(Item {
+            selected: SelectedItem::Client(*counts.addresses.first()?),
+            cells: [client_name(counts)]
+                .into_iter()
+                .chain(numbers)
+                .chain([called.clone()])
+                .collect(),
+            severity: (counts.failed_requests > 0).then_some(Severity::Warning),
+        })
+    };
+    board.clients.iter().filter_map(item).filter(|item| item.holds(search)).collect()
+}
+
 /// While the trace runs only the open ones are listed, and afterwards all.
 pub(super) fn findings(board: &Board, search: &str) -> Vec<Item> {
     let mut findings: Vec<_> =
@@ -167,6 +185,9 @@ pub(super) fn title(board: &Board, selected: SelectedItem) -> String {
             Some(row) => format!("Flows to {} → {}", row.service, row.backend),
             None => format!("Flows to {service} → {backend}"),
         },
+        SelectedItem::Client(address) => {
+            format!("Flows from {}", board.client(address).map_or(address.to_string(), client_name))
+        }
         SelectedItem::Finding(id) => format!("Finding {id}"),
         SelectedItem::Flow(id) => match board.flows.all.get(&id) {
             Some(BoardFlow { ends, client, .. }) => {

@@ -38,6 +38,8 @@ pub enum TopAction {
 struct PageState {
     /// What it is about. The first page is about everything.
     of: Option<SelectedItem>,
+    /// It is about everything, and lists the clients in place of the backends.
+    lists_clients: bool,
     /// The row that the user has moved to. It stays picked while the rows change places.
     cursor: Option<SelectedItem>,
     /// The first line that is shown, on a page of text.
@@ -56,6 +58,7 @@ impl PageState {
         match self.of {
             _ if self.is_text() => Vec::new(),
             Some(of) => items::flows(board, of, &search),
+            None if self.lists_clients => items::clients(board, &search),
             None => {
                 items::backends(board, &search).chain(items::findings(board, &search)).collect()
             }
@@ -126,6 +129,10 @@ impl Screen {
             TopKey::Character('p' | ' ') => {
                 self.paused = self.paused.is_none().then(|| Box::new(live.clone()))
             }
+            TopKey::Character('c') if self.behind.is_empty() => {
+                self.behind.push(std::mem::take(&mut self.page));
+                self.page.lists_clients = true;
+            }
             TopKey::Character('s') => return picked.or(self.page.of).map(TopAction::Save),
             TopKey::Character('q') => return Some(TopAction::Quit),
             TopKey::Enter | TopKey::Character(_) => {}
@@ -140,6 +147,9 @@ impl Screen {
         let body = renderer.bars(board, self.paused.is_some(), notice, &self.keys());
         let items = page.items(board);
         let picked = page.position(&items);
+        if page.lists_clients {
+            return renderer.clients(body, &items, picked);
+        }
         let Some(of) = page.of else { return renderer.overview(body, &items, picked, board) };
         let body = renderer.titled(body, &items::title(board, of));
         match page.is_text() {
@@ -156,8 +166,10 @@ impl Screen {
         };
         let own = match self.page.of {
             _ if self.page.is_text() => "scroll  Esc back".to_owned(),
-            Some(_) => format!("move  Enter open  Esc back  /{search}"),
-            None => format!("move  Enter open  Tab findings  /{search}"),
+            _ if self.behind.is_empty() => {
+                format!("move  Enter open  Tab findings  c clients  /{search}")
+            }
+            _ => format!("move  Enter open  Esc back  /{search}"),
         };
         let pause = if self.paused.is_some() { "resume" } else { "pause" };
         format!("↑↓ {own}  p {pause}  s save  q quit")

@@ -44,7 +44,9 @@ pub use draft::{CulpritKind, CulpritText, RemedyText, list};
 pub(crate) use draft::{Wording, counted, duration};
 pub(crate) use neighbours::{neighbour_message, resolution_protocol};
 pub use nodes::notice;
-pub(crate) use patterns::{patterns, response_codes, response_times, unanswered};
+pub(crate) use patterns::{
+    client_name, outcome_words, patterns, response_codes, response_times, unanswered,
+};
 pub use programs::unseen_xdp;
 pub(crate) use programs::{errno, names_at_hook};
 pub(crate) use reasons::explain_drop;

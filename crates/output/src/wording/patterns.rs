@@ -124,3 +124,11 @@ pub(crate) fn outcome_words(outcome: RequestOutcome) -> &'static str {
         RequestOutcome::Undelivered => "refused or lost",
     }
 }
+
+pub(crate) fn client_name(client: &ClientStats) -> String {
+    match (&client.workload, client.addresses.len()) {
+        (Some(workload), 1) => workload.to_string(),
+        (Some(workload), pods) => format!("{workload} ({pods} addresses)"),
+        (None, _) => list(&client.addresses),
+    }
+}

@@ -4,8 +4,23 @@ groups:
   - name: viptrace
     rules:
       - alert: ViptraceConnectionsFail
-        expr: viptrace_findings_open{severity="error"} > 0
-        # One failure among answered calls is resolved sooner than this. A steady rate of them stays open.
+        # More than one request in 200 fails, and it is not just a few of them.
+        expr: |
+          sum without (backend) (rate(viptrace_requests_failed_total{service!="other"}[5m]))
+            / sum without (backend) (rate(viptrace_requests_total[5m])) > 0.005
+          and sum without (backend) (increase(viptrace_requests_failed_total[5m])) >= 5
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ $labels.service }} fail on {{ $labels.instance }}"
+          description: "`kubectl describe` on the service gives the cause and the fix, and `kubectl viptrace findings` the capture."
+      - alert: ViptraceErrorStaysOpen
+        # It is for what has no rate: calls that fail before they have a packet, datagrams, and the node's own state.
+        expr: |
+          viptrace_findings_open{severity="error"} > 0
+          unless on (instance, service) increase(viptrace_requests_failed_total[5m]) > 0
+        # One failure among answered calls is resolved sooner than this.
         for: 1m
         labels:
           severity: warning

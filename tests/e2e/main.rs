@@ -26,6 +26,7 @@ mod programs;
 mod record;
 mod remedies;
 mod removals;
+mod requests;
 mod scenarios;
 mod sharing;
 mod simulation;
@@ -125,6 +126,7 @@ fn all_tests() -> Vec<Test> {
         false_alarms::tests(),
         following::tests(),
         ends::tests(),
+        requests::tests(),
         neighbours::tests(),
         unsent::tests(),
         switch::tests(),

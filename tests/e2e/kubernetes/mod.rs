@@ -2,6 +2,7 @@
 //!
 //! A control plane takes seconds to start, so each test puts several questions to its own.
 
+mod clients;
 mod cluster;
 mod events;
 mod findings;
@@ -15,6 +16,7 @@ mod why;
 use viptrace_cluster_lab::ProxyMode;
 use viptrace_tests::environment::Need;
 
+use self::clients::a_services_clients_are_listed_by_workload;
 use self::events::a_watch_writes_events;
 use self::findings::findings_use_the_cluster;
 use self::groups::groups_are_followed;
@@ -40,6 +42,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(pods_from_the_runtime),
         case!(targets_are_followed),
         case!(groups_are_followed),
+        case!(a_services_clients_are_listed_by_workload),
         case!(findings_use_the_cluster),
         case!(a_watch_writes_events),
     ];

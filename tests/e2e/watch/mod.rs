@@ -13,6 +13,7 @@ use viptrace_tests::lab::Lab;
 use viptrace_tests::trace::Trace;
 use viptrace_tests::tracer::Tracer;
 
+pub(crate) use self::outlets::metrics_with;
 use crate::Test;
 
 pub(crate) fn tests() -> Vec<Test> {
@@ -23,12 +24,12 @@ pub(crate) fn tests() -> Vec<Test> {
 }
 
 /// A watch that keeps its captures in `kept`, within the folder.
-fn start(lab: &Lab, folder: &Folder, arguments: &str) -> Result<Tracer> {
+pub(crate) fn start(lab: &Lab, folder: &Folder, arguments: &str) -> Result<Tracer> {
     Tracer::start(lab, &format!("watch --dir {} {arguments}", folder.path("kept").display()))
 }
 
 /// Checks that a finding's capture gives its code, and blames nothing that the watch did not.
-fn replay(folder: &Folder, watch: &Trace, finding: &Value) -> Result<Trace> {
+pub(crate) fn replay(folder: &Folder, watch: &Trace, finding: &Value) -> Result<Trace> {
     let capture =
         finding["capture"].as_str().with_context(|| format!("no capture in {finding}"))?;
     let replay = folder.read(capture)?;

@@ -38,7 +38,7 @@ fn get(lab: &Lab, path: &str) -> Result<String> {
     lab.node().run(&format!("curl -fsS --noproxy * http://127.0.0.1:9753{path}"))
 }
 
-fn metrics_with(lab: &Lab, line: &str) -> Result<String> {
+pub(crate) fn metrics_with(lab: &Lab, line: &str) -> Result<String> {
     let start = Instant::now();
     loop {
         let metrics = get(lab, "/metrics")?;
@@ -72,8 +72,12 @@ fn a_fault_is_kept_listed_and_measured() -> Result<()> {
     let series =
         r#"viptrace_findings_open{code="rule-drop",service="retail/shop",severity="error"}"#;
     metrics_with(&lab, &format!("{series} 1"))?;
-    let metrics =
-        metrics_with(&lab, r#"viptrace_failures_total{code="rule-drop",service="retail/shop"} 3"#)?;
+    metrics_with(&lab, r#"viptrace_failures_total{code="rule-drop",service="retail/shop"} 3"#)?;
+    // The calls are dropped before they leave for a backend.
+    let metrics = metrics_with(
+        &lab,
+        r#"viptrace_requests_failed_total{backend="retail/shop",service="retail/shop"} 3"#,
+    )?;
     fs::write(folder.path("check"), "promtool check metrics <metrics")?;
     fs::write(folder.path("metrics"), &metrics)?;
     folder.run("sh check")?;

@@ -178,6 +178,10 @@ pub(super) const ALL: &[Scenario] = &[
     },
     Scenario {
         name: "ordinary_one_way_stream",
+        // Packets cannot tell it from a hang.
+        expected: Alarm("request-unanswered"),
+        evidence: &["needs no answer"],
+        advice: "nothing, if",
         build: |lab| backend(lab, Server::collect),
         poke: |lab| {
             let mut connection = lab.client().connect("{shop}:443")?;

@@ -226,6 +226,15 @@ impl Connection {
         Ok(())
     }
 
+    /// Sends these bytes, and returns the first that come back. They are none if the server closes.
+    pub fn ask(&mut self, request: &[u8]) -> Result<Vec<u8>> {
+        self.0.write_all(request)?;
+        let mut answer = vec![0; 4096];
+        let length = receive(&self.0, &mut answer)?;
+        answer.truncate(length);
+        Ok(answer)
+    }
+
     /// Sends without waiting for anything back.
     pub fn send(&mut self, bytes: usize) -> Result<()> {
         Ok(self.0.write_all(&vec![b't'; bytes])?)

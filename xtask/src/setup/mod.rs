@@ -22,6 +22,7 @@ pub(crate) fn everything() -> Result<()> {
     lab_tools()?;
     readers()?;
     prometheus()?;
+    servers()?;
     dataplane_tools()?;
     guest_tools()?;
     qemu::ensure()?;
@@ -77,6 +78,11 @@ pub(crate) fn prometheus() -> Result<()> {
         "the tests of metrics",
         &["prometheus", "promtool"].map(|it| (it, "prometheus")),
     )
+}
+
+pub(crate) fn servers() -> Result<()> {
+    let packages = ["nginx", "redis-server", "postgresql", "nghttp2-client", "curl", "openssl"];
+    apt::ensure_packages("the tests of requests", &packages)
 }
 
 /// What opens captures, reports and screens in the tests.

@@ -46,6 +46,7 @@ pub(crate) fn run(Options { stage, filter }: Options) -> Result<ExitCode> {
         setup::lab_tools()?;
         setup::readers()?;
         setup::prometheus()?;
+        setup::servers()?;
     }
     let built = match stage {
         Some(Stage::Unit { .. }) => Artifacts(Vec::new()),

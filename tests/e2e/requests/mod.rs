@@ -1,0 +1,195 @@
+//! Requests: how each one ends, what its first bytes show, and who sent it.
+
+mod counted;
+mod programs;
+mod real;
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+use viptrace_tests::capture::Folder;
+use viptrace_tests::environment::Environment;
+use viptrace_tests::lab::{Lab, Role};
+use viptrace_tests::trace::Trace;
+use viptrace_tests::tracer::Tracer;
+use viptrace_tests::traffic::{Client, Server, echo_after};
+
+use crate::{Test, case, lab, trace};
+
+pub(crate) fn tests() -> Vec<Test> {
+    let own = vec![
+        case!(no_length_excuses_a_hang),
+        case!(an_idle_connection_is_closed_as_it_is_reused, Closing::FinFirst),
+        case!(an_idle_connection_is_closed_as_it_is_reused, Closing::FinCrossing),
+        case!(an_idle_connection_is_closed_as_it_is_reused, Closing::Reset),
+        case!(no_payload_reaches_a_capture).also(&[Environment::Linux5_10]),
+        case!(a_sidecars_call_is_the_applications),
+        case!(the_slowest_requests_are_listed),
+    ];
+    [own, counted::tests(), real::tests()].into_iter().flatten().collect()
+}
+
+/// A lab whose service has one backend, `{spare}:8443`, which gives each connection to `handler`.
+fn served_by(handler: fn(TcpStream) -> io::Result<()>) -> Result<Lab> {
+    let lab = lab(Lab::with_empty_backend)?;
+    lab.keep(Server::tcp(lab.host(Role::Spare), "{any}:8443", handler)?);
+    Ok(lab)
+}
+
+fn has_backend(trace: &Trace, row: Value) -> Result<()> {
+    trace.has(json!({"type": "summary", "backends": [row]})).map(drop)
+}
+
+fn echo_once(stream: &mut TcpStream) -> io::Result<()> {
+    let mut request = [0; 1024];
+    let length = stream.read(&mut request)?;
+    stream.write_all(&request[..length])
+}
+
+fn no_length_excuses_a_hang() -> Result<()> {
+    const SIZES: std::ops::Range<usize> = 7..87;
+    let lab =
+        served_by(|mut stream| echo_once(&mut stream).and_then(|()| Server::collect(stream)))?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        let hang = |bytes| {
+            let mut connection = lab.client().connect("{shop}:443")?;
+            connection.exchange(14).and_then(|()| connection.send(bytes)).map(|()| connection)
+        };
+        let waiting = SIZES.map(hang).collect::<Result<Vec<_>>>()?;
+        thread::sleep(Duration::from_millis(2200));
+        waiting.into_iter().try_for_each(|it| it.close())
+    })?;
+    let count = SIZES.len();
+    trace.has(
+        json!({"type": "summary", "findings": [{"code": "request-unanswered", "flows": count}]}),
+    )?;
+    has_backend(
+        &trace,
+        json!({"requests": 2 * count, "outcomes": {"answered": count, "given-up": count}}),
+    )
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Closing {
+    /// The client has yet to notice the FIN.
+    FinFirst,
+    FinCrossing,
+    /// The server closes with the request unread, and its kernel sends a reset.
+    Reset,
+}
+
+fn an_idle_connection_is_closed_as_it_is_reused(closing: Closing) -> Result<()> {
+    let lab = served_by(match closing {
+        Closing::FinFirst => |mut stream| {
+            echo_once(&mut stream)?;
+            thread::sleep(Duration::from_secs(1));
+            Ok(())
+        },
+        Closing::FinCrossing => |mut stream| {
+            echo_once(&mut stream)?;
+            stream.read(&mut [0; 1024]).map(drop)
+        },
+        Closing::Reset => |mut stream| {
+            echo_once(&mut stream)?;
+            stream.peek(&mut [0]).map(drop)
+        },
+    })?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        let mut connection = lab.client().connect("{shop}:443")?;
+        connection.exchange(100)?;
+        thread::sleep(Duration::from_millis(1500));
+        ensure!(connection.exchange(100).is_err(), "the second request was answered");
+        Ok(())
+    })?;
+    trace.has(json!({"code": "idle-timeout", "severity": "error"}))?;
+    trace.check(trace.alarms().len() == 1, "wanted one finding")?;
+    has_backend(&trace, json!({"requests": 2, "failed_requests": 1}))
+}
+
+fn no_payload_reaches_a_capture() -> Result<()> {
+    const SECRET: &str = "zqxj";
+    let lab = served_by(|mut stream| {
+        while stream.read(&mut [0; 1024])? > 0 {
+            stream.write_all(
+                format!("HTTP/1.1 503 {SECRET}\r\nX-Token: {SECRET}\r\n\r\n").as_bytes(),
+            )?;
+        }
+        Ok(())
+    })?;
+    let folder = Folder::new(&lab)?;
+    let tracer = folder.record(&lab, Role::Node, "trace", "--all")?;
+    let mut connection = lab.client().connect("{shop}:443")?;
+    for request in [format!("GET /{SECRET} HTTP/1.1\r\n\r\n"), SECRET.repeat(20)] {
+        connection.ask(request.as_bytes())?;
+    }
+    lab.client().datagrams("{shop}:514")?.send(SECRET.as_bytes())?;
+    let (live, replay) = (tracer.stop()?, folder.read("trace.pcapng")?);
+    for trace in [&live, &replay] {
+        has_backend(trace, json!({"requests": 2, "http": {"503": 2}}))?;
+        trace.check(!trace.screen().contains(SECRET), "the output has payload")?;
+    }
+    let capture = fs::read(folder.path("trace.pcapng"))?;
+    ensure!(
+        !capture.windows(SECRET.len()).any(|it| it == SECRET.as_bytes()),
+        "the capture has payload"
+    );
+    Ok(())
+}
+
+fn a_sidecars_call_is_the_applications() -> Result<()> {
+    const DELAY: Duration = Duration::from_millis(50);
+    let lab = lab(Lab::kubenet)?;
+    let pod = lab.host(Role::Client);
+    // The proxy is this process, and calls from a port of its own.
+    pod.iptables("nat", "-A OUTPUT -p tcp ! --sport 15002 -j REDIRECT --to-ports 15001")?;
+    let listener = pod.enter(|| Ok(std::net::TcpListener::bind("127.0.0.1:15001")?))?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        pod.feed("bash", "exec 3<>/dev/tcp/{shop}/443")?;
+        let (application, _) = listener.accept()?;
+        thread::sleep(DELAY);
+        lab.client().port(15002).fetch("{shop}:443")?;
+        Ok(application.shutdown(Shutdown::Both)?)
+    })?;
+    let onward = json!({"step": "connect", "on_behalf_of": {"process": {"name": "bash"}, "called": "{shop}:443"}});
+    trace.has_path(&[
+        json!({"step": "dnat", "in_pod": true}),
+        onward.clone(),
+        json!({"step": "egress", "dst": "{api}"}),
+    ])?;
+    let after = trace.has(onward)?["on_behalf_of"]["after_us"].as_u64();
+    trace.check(
+        after >= Some(DELAY.as_micros() as u64),
+        "the time between the calls is too short",
+    )?;
+    trace.has(
+        json!({"type": "summary", "flows": 1, "backends": [{"attempts": 1, "requests": 1}]}),
+    )?;
+    trace.has_no_alarm()
+}
+
+fn the_slowest_requests_are_listed() -> Result<()> {
+    const DELAY: Duration = Duration::from_millis(700);
+    let lab = served_by(|stream| echo_after(stream, DELAY))?;
+    let folder = Folder::new(&lab)?;
+    let tracer = Tracer::start(&lab, &format!("--all {}", folder.write("trace.pcapng")))?;
+    let client: Client = lab.client();
+    for to in ["{api}:8443", "{shop}:443", "{api}:8443", "{api}:8443"] {
+        client.fetch(to)?;
+    }
+    tracer.stop()?;
+    let replay = folder.read("trace.pcapng --slowest 2")?;
+    let slowest = &replay.has(json!({"type": "summary"}))?["slowest"];
+    let backends =
+        [0, 1, 2].map(|it| slowest[it]["backend"]["address"].as_str().map(str::to_owned));
+    let wanted = [Some("{spare}:8443"), Some("{api}:8443"), None]
+        .map(|it| it.map(|it| lab.family.expand(it)));
+    replay.check(backends == wanted, "wanted the two slowest, in order")?;
+    replay.check(
+        slowest[0]["took_us"].as_u64() >= Some(DELAY.as_micros() as u64),
+        "its time is too short",
+    )
+}

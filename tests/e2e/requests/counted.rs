@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -43,6 +44,7 @@ pub(super) fn tests() -> Vec<Test> {
         case!(one_failure_in_a_thousand, Failure::Close),
         case!(one_failure_in_a_thousand, Failure::Hang),
         case!(one_failure_in_a_thousand, Failure::Status503),
+        case!(rare_failures_are_one_steady_finding),
         case!(one_servfail_in_a_thousand),
         case!(each_request_counts_once, Path::Bridge),
         case!(each_request_counts_once, Path::BridgeInIpv6),
@@ -111,6 +113,25 @@ fn one_failure_in_a_thousand(failure: Failure) -> Result<()> {
     trace.has(json!({"type": "summary", "findings": [{"code": code, "flows": FAILURES}]}))?;
     trace.check(trace.alarms().len() == 1, "wanted one finding")?;
     replay(&folder, &trace, trace.alarms()[0]).map(drop)
+}
+
+/// Their gaps are longer than the quiet time that ends an outage.
+fn rare_failures_are_one_steady_finding() -> Result<()> {
+    let lab = served_by(serve)?;
+    let mut connection = lab.client().connect("{shop}:443")?;
+    let watch = Tracer::start(&lab, "watch")?;
+    for _ in 0..3 {
+        for _ in 1..ONE_IN {
+            get(&mut connection, "/")?;
+            thread::sleep(Duration::from_millis(7));
+        }
+        ensure!(get(&mut connection, &Failure::Reset.path()).is_err(), "the request worked");
+        connection = lab.client().connect("{shop}:443")?;
+    }
+    let trace = watch.stop()?;
+    let summary = trace
+        .has(json!({"type": "summary", "findings": [{"code": "connection-reset", "flows": 3}]}))?;
+    trace.check(summary["findings"][1].is_null(), "wanted one finding")
 }
 
 fn one_servfail_in_a_thousand() -> Result<()> {

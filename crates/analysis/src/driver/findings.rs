@@ -63,7 +63,7 @@ impl Driver {
         self.review(Some(now), skew);
         self.announce(out)?;
         let traced = TracedNodes { nodes: &self.nodes, correlator: &self.correlator, skew };
-        for finding in self.findings.resolve(now, &traced) {
+        for finding in self.findings.resolve(now, &traced, &self.counted) {
             out.resolved(&finding, now)?;
         }
         let node = &mut self.nodes[id.0];

@@ -22,6 +22,16 @@ const PROMPTLY: Duration = Duration::from_secs(1);
 /// The chance, at the first gap, that a fault which goes on is taken to be over.
 const RISK: f64 = 0.001;
 
+/// How many calls a cause hits while it holds, as far as that is known apart from the sequence of its failures.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum FailingShare {
+    /// It is a state of the server, so one success shows its end.
+    All,
+    /// A watch's counts say so. Its sampled successes are too few to show that.
+    Few,
+    Unknown,
+}
+
 /// Failures with no success between them.
 #[derive(Clone, Copy)]
 struct FailureRun {
@@ -99,11 +109,15 @@ impl Recurrence {
         generous_gap(self.longest_gap)
     }
 
-    /// `is_state` is for a cause that hits every call while it holds, so that one success shows its end.
-    pub(super) fn wait(&self, is_state: bool) -> Duration {
+    pub(super) fn wait(&self, failing: FailingShare) -> Duration {
         let Some(run) = self.run else { return AFTER_OUTAGE };
-        let is_intermittent = !is_state && (self.has_had_lone_failure || run.is_lone());
+        let is_intermittent = match failing {
+            FailingShare::All => false,
+            FailingShare::Few => true,
+            FailingShare::Unknown => self.has_had_lone_failure || run.is_lone(),
+        };
         match self.earlier_runs {
+            0 if failing == FailingShare::Few => AFTER_LONE_FAILURE,
             0 if is_intermittent && self.successes < CONVINCING_SUCCESSES => AFTER_LONE_FAILURE,
             0 => AFTER_OUTAGE,
             1 if !is_intermittent => AFTER_OUTAGE,

@@ -9,10 +9,12 @@ use tracer_model::{
 };
 
 use super::{
+    recurrence::FailingShare,
     table::{FindingTable, of_any_client},
     tracked::TrackedFinding,
 };
 use crate::{
+    backends::CountedBackends,
     diagnosis::Success,
     exchange::FULL_SIZE,
     ids::{ExchangeClass, NodeId},
@@ -64,7 +66,18 @@ impl TrackedFinding {
             && self.backend_keys.iter().all(|(node, class, _)| is_gone(*node, class.client))
     }
 
-    fn is_resolved(&self, now: Time, nodes: &impl NodeQueries) -> bool {
+    fn failing_share(&self, counted: &CountedBackends) -> FailingShare {
+        let mut keys = self.backend_keys.iter();
+        if self.is_about_server() {
+            FailingShare::All
+        } else if keys.any(|(_, class, backend)| counted.fails_rarely(class.service, *backend)) {
+            FailingShare::Few
+        } else {
+            FailingShare::Unknown
+        }
+    }
+
+    fn is_resolved(&self, now: Time, nodes: &impl NodeQueries, counted: &CountedBackends) -> bool {
         if self.is_scan() && self.has_lost_all_clients(nodes) {
             return true;
         }
@@ -76,7 +89,7 @@ impl TrackedFinding {
             return false;
         }
         let due = match (self.repaired_since(nodes), self.serves_others_since) {
-            (Some(since), _) => since + self.recurrence.wait(self.is_about_server()),
+            (Some(since), _) => since + self.recurrence.wait(self.failing_share(counted)),
             // Nothing reports the end of a process, or of a client outside the cluster.
             (None, Some(since)) if !self.is_scan() => {
                 since.max(self.finding.last_seen + self.recurrence.wait_for_clients())
@@ -128,14 +141,19 @@ impl FindingTable {
     }
 
     /// Ends the findings that are over, and returns the findings of those that are resolved.
-    pub(crate) fn resolve(&mut self, now: Time, nodes: &impl NodeQueries) -> Vec<Finding> {
+    pub(crate) fn resolve(
+        &mut self,
+        now: Time,
+        nodes: &impl NodeQueries,
+        counted: &CountedBackends,
+    ) -> Vec<Finding> {
         let mut resolved = Vec::new();
         let mut ended: Vec<FindingId> = Vec::new();
         let is_settled = |it: &&mut TrackedFinding| it.provisional == 0 && it.held_until.is_none();
         for tracked in self.all.values_mut().filter(is_settled) {
             let Some(key) = &tracked.key else { continue };
             let limit = if tracked.is_scan() { SCAN_FORGOTTEN_AFTER } else { FORGOTTEN_AFTER };
-            if tracked.is_resolved(now, nodes) {
+            if tracked.is_resolved(now, nodes, counted) {
                 tracked.finding.resolved = Some(now);
                 resolved.push(tracked.finding.clone());
                 ended.push(tracked.finding.id);

@@ -3,7 +3,7 @@
 use std::io;
 
 use tracer_model::{
-    finding::{Cause, Code, MissingName, NameLikeness, ObjectFault, Severity},
+    finding::{Cause, Code},
     time::Time,
 };
 
@@ -26,10 +26,7 @@ pub(super) fn explain(diagnosis: &mut Diagnosis, node: &NodeState) {
     let (fault, remark) = node.objects.explain(&failure, &node.facts);
     diagnosis.may_be_rollout = node.objects.may_be_rollout(&failure);
     diagnosis.remarks.extend(remark);
-    let severity = fault.as_ref().and_then(|it| it.severity(&diagnosis.candidate.cause));
-    // With a low `ndots`, a service's name is tried bare first, and a watch may have missed the query that then found it.
-    let is_exact = matches!(&fault, Some(ObjectFault::NameNotFound(MissingName { nearest: Some(it), bypassed: None, .. })) if it.likeness == NameLikeness::Exact);
-    let severity = if is_exact && node.is_watch() { Some(Severity::Info) } else { severity };
+    let severity = fault.as_ref().and_then(|it| node.severity_of(it, &diagnosis.candidate.cause));
     (diagnosis.severity, diagnosis.object) =
         (severity.unwrap_or(diagnosis.severity), fault.map(Box::new));
 }

@@ -113,7 +113,7 @@ impl FindingTable {
         };
         finding.remarks.retain(|it| !matches!(it, Remark::Policies(_)));
         finding.severity =
-            finding.severity.max(new.severity(&finding.cause).unwrap_or(Severity::Info));
+            finding.severity.max(state.severity_of(&new, &finding.cause).unwrap_or(Severity::Info));
         let key = object_key(node, &new);
         finding.object = Some(Box::new(new));
         self.unannounced.insert(id);

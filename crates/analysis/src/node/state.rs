@@ -5,7 +5,7 @@ use std::{net::IpAddr, sync::Arc, time::Duration};
 use tracer_model::{
     bounded_map::BoundedMap,
     facts::{Facts, RouteQuery},
-    finding::{FlowId, NoAnswerClaim},
+    finding::{Cause, FlowId, MissingName, NameLikeness, NoAnswerClaim, ObjectFault, Severity},
     net::{Endpoint, Tuple},
     record::{
         Call, End, FailedRequest, LinkKind, LossCause, LostEvents, MISSED_PROBES_READ_EVERY,
@@ -102,6 +102,17 @@ impl NodeState {
 
     pub(crate) fn is_watch(&self) -> bool {
         self.start.as_ref().is_some_and(|start| start.is_watch)
+    }
+
+    /// The severity that the objects' fault gives to a failure, if it bears on that.
+    pub(crate) fn severity_of(&self, fault: &ObjectFault, cause: &Cause) -> Option<Severity> {
+        match fault {
+            // With a low `ndots`, a service's name is tried bare first, and a watch may have missed the query that then found it.
+            ObjectFault::NameNotFound(MissingName {
+                nearest: Some(it), bypassed: None, ..
+            }) if it.likeness == NameLikeness::Exact && self.is_watch() => Some(Severity::Info),
+            _ => fault.severity(cause),
+        }
     }
 
     pub(crate) fn note_loss(&mut self, lost: &LostEvents) {

@@ -66,7 +66,7 @@ fn redis_and_postgres_under_load() -> Result<()> {
     let script = "
         for options in '' '-p 6380 --tls --insecure'; do
           redis-benchmark -h {spare} $options -n 100 -c 4 -t set,get,ping
-          redis-benchmark -h {spare} $options -n 20 -c 2 -k 0 -t get
+          for call in $(seq 20); do redis-cli -h {spare} $options ping; done
         done
         for mode in require disable; do
           export PGSSLMODE=$mode

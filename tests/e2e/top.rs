@@ -17,6 +17,7 @@ use crate::{Test, case, fetch, lab};
 pub(crate) fn tests() -> Vec<Test> {
     vec![
         case!(from_a_backend_to_its_finding),
+        case!(with_no_target_it_counts_requests_and_lists_clients),
         case!(the_terminal_is_restored_after, Signal::SIGTERM),
         case!(the_terminal_is_restored_after, Signal::SIGHUP),
         case!(it_ends_with_its_terminal),
@@ -159,6 +160,17 @@ fn from_a_backend_to_its_finding() -> Result<()> {
     terminal.press("Tab Enter", "Finding 1")?;
     terminal.tmux("send-keys q")?;
     terminal.is_restored()
+}
+
+fn with_no_target_it_counts_requests_and_lists_clients() -> Result<()> {
+    let lab = lab(Lab::kubenet)?;
+    let folder = Folder::new(&lab)?;
+    let terminal = Terminal::open(&lab, &folder, "live", "")?;
+    // A watch samples only the first packets of a flow.
+    let mut connection = lab.client().connect("{shop}:443")?;
+    (0..777).try_for_each(|_| connection.exchange(100))?;
+    terminal.press("Enter", "777")?;
+    terminal.press("BSpace c", "{client}").map(drop)
 }
 
 fn the_terminal_is_restored_after(signal: Signal) -> Result<()> {

@@ -33,7 +33,7 @@ pub(super) enum Access {
 pub(super) struct Pod {
     pub wiring: CniPod,
     pub name: String,
-    v4: Host,
+    pub v4: Host,
     v6: Host,
     servers: Vec<Server>,
 }

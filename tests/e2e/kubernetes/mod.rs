@@ -16,7 +16,9 @@ mod why;
 use viptrace_cluster_lab::ProxyMode;
 use viptrace_tests::environment::Need;
 
-use self::clients::a_services_clients_are_listed_by_workload;
+use self::clients::{
+    a_services_clients_are_listed_by_workload, a_slow_pod_that_is_called_by_address_is_pointed_out,
+};
 use self::events::a_watch_writes_events;
 use self::findings::findings_use_the_cluster;
 use self::groups::groups_are_followed;
@@ -43,6 +45,7 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(targets_are_followed),
         case!(groups_are_followed),
         case!(a_services_clients_are_listed_by_workload),
+        case!(a_slow_pod_that_is_called_by_address_is_pointed_out),
         case!(findings_use_the_cluster),
         case!(a_watch_writes_events),
     ];

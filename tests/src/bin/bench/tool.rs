@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail, ensure};
+use nix::pty::{Winsize, openpty};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -18,6 +19,8 @@ use viptrace_tests::usage::Process;
 
 /// A peer takes most of a minute to attach in an emulated guest.
 const START_DEADLINE: Duration = Duration::from_secs(300);
+
+const ESCAPE: u8 = 0x1b;
 
 /// Each with its greeting, and the options that go before its filter.
 const PEERS: [(&str, &str, &str); 3] = [
@@ -60,8 +63,9 @@ pub(crate) struct Tool {
     pub name: String,
     program: Program,
     arguments: Vec<String>,
-    /// What it says on standard error once it is tracing.
+    /// What it says on standard error, or shows on its terminal, once it is tracing.
     greeting: &'static str,
+    needs_terminal: bool,
     /// How long it takes to settle into a load.
     pub warm_up: Duration,
 }
@@ -77,7 +81,14 @@ impl Tool {
     pub(crate) fn viptrace(name: &str, arguments: &str) -> Self {
         let (name, arguments) = (name.to_owned(), vec![arguments.to_owned()]);
         let program = Program::Viptrace(Build::UnderTest);
-        Self { name, program, arguments, greeting: "Tracing", warm_up: Duration::ZERO }
+        Self {
+            name,
+            program,
+            arguments,
+            greeting: "Tracing",
+            needs_terminal: false,
+            warm_up: Duration::ZERO,
+        }
     }
 
     /// No traffic goes to this address.
@@ -98,6 +109,11 @@ impl Tool {
         }
     }
 
+    fn top() -> Self {
+        let top = Self::viptrace("viptrace top, no target", "top");
+        Self { greeting: "quit", needs_terminal: true, warm_up: Self::watch().warm_up, ..top }
+    }
+
     /// The same tool under another name, with further arguments.
     pub(crate) fn with(mut self, name: &str, arguments: &str) -> Self {
         self.arguments.push(arguments.to_owned());
@@ -107,7 +123,7 @@ impl Tool {
     pub(crate) fn all() -> Vec<Self> {
         let without_rules =
             Self::viptrace("viptrace --no-rules, nothing matches", "{resolver} --no-rules");
-        let mut all = vec![Self::idle(), without_rules, Self::busy(), Self::watch()];
+        let mut all = vec![Self::idle(), without_rules, Self::busy(), Self::watch(), Self::top()];
         for (program, greeting, options) in installed_peers() {
             for (what, filter) in [("nothing", "host {resolver}"), ("everything", "host {client}")]
             {
@@ -119,6 +135,7 @@ impl Tool {
                     program: Program::Peer(program),
                     arguments,
                     greeting,
+                    needs_terminal: false,
                     warm_up: Duration::ZERO,
                 });
             }
@@ -173,18 +190,26 @@ impl Tool {
         command.current_dir(&folder).stdin(Stdio::null()).stderr(Stdio::piped());
         command.env("RUST_LOG", "tracer_collect::snapshot=debug");
         command.stdout(File::create(folder.path().join("output"))?);
+        let terminal = self.needs_terminal.then(|| give_terminal(&mut command)).transpose()?;
         let (start, mut child) = lab.node().enter(|| Ok((Instant::now(), command.spawn()?)))?;
-        let lines = BufReader::new(child.stderr.take().context("no pipe")?).lines();
+        // A screen has escape sequences in place of line ends.
+        let (output, separator): (Box<dyn Read + Send>, _) = match terminal {
+            Some(terminal) => (Box::new(terminal), ESCAPE),
+            None => (Box::new(child.stderr.take().context("no pipe")?), b'\n'),
+        };
+        let lines = BufReader::new(output).split(separator).map_while(Result::ok);
+        let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
         let (sender, said) = mpsc::channel();
         let mut running = Running {
             child,
             folder,
             said,
+            has_terminal: self.needs_terminal,
             is_peer: matches!(self.program, Program::Peer(_)),
             ready_after: Duration::ZERO,
         };
         // It reads to the end, so that the tool never finds its standard error closed.
-        thread::spawn(move || lines.map_while(Result::ok).for_each(|line| drop(sender.send(line))));
+        thread::spawn(move || lines.for_each(|line| drop(sender.send(line))));
         let mut before = String::new();
         while let Ok(line) = running.said.recv_timeout(START_DEADLINE) {
             if line.contains(self.greeting) {
@@ -197,11 +222,21 @@ impl Tool {
     }
 }
 
+/// Returns the terminal's master side.
+fn give_terminal(command: &mut Command) -> Result<File> {
+    let terminal = openpty(&Winsize { ws_row: 40, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
+    command.env("TERM", "xterm").env_remove("RUST_LOG");
+    command.stdin(terminal.slave.try_clone()?).stderr(terminal.slave.try_clone()?);
+    command.stdout(terminal.slave);
+    Ok(terminal.master.into())
+}
+
 /// Dropping it kills it.
 pub(crate) struct Running {
     child: Child,
     folder: TempDir,
     said: mpsc::Receiver<String>,
+    has_terminal: bool,
     is_peer: bool,
     pub ready_after: Duration,
 }
@@ -235,8 +270,11 @@ impl Running {
         self.said.iter().collect()
     }
 
-    /// What a tool that has been stopped says it has lost. Of the peers, only tcpdump gives a count.
+    /// What a tool that has been stopped says it has lost. `top` leaves no count, and of the peers only tcpdump does.
     pub(crate) fn lost(&self) -> Result<f64> {
+        if self.has_terminal {
+            return Ok(f64::NAN);
+        }
         if !self.is_peer {
             return Ok(self.totals()?.lost);
         }

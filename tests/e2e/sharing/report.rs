@@ -52,7 +52,7 @@ fn markdown_leads_with_the_finding() -> Result<()> {
         "### Environment",
         "Node `mercury`",
         "bridge-nf-call-iptables = 0",
-        "| `{shop}:443 retail/shop` | `{api}:8443` | `same node` | 1 | 0 | **1** |",
+        "| `{shop}:443 retail/shop` | `{api}:8443` | `same node` | 1 | 1 | 0 | **1** |",
         "### Trace",
         "SYN-ACK",
     ] {

@@ -42,6 +42,8 @@ pub enum MessageClass {
     EncryptedAlert,
     /// Its number is the record's length with its header, up to [`MessageStart::MAX_NUMBER`].
     TlsData,
+    /// PostgreSQL's CancelRequest. It has a connection of its own, which the server closes with no answer.
+    CancelRequest,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,6 +62,9 @@ const fn word(text: &[u8]) -> u64 {
     }
     word
 }
+
+/// It follows the message's length.
+const CANCEL_REQUEST_CODE: u64 = word(&80_877_102_u32.to_be_bytes());
 
 /// Whether a word starts with any of these texts.
 macro_rules! starts_with {
@@ -109,6 +114,7 @@ impl MessageStart {
         use MessageClass::*;
         let class = match head as u8 {
             0 if is_http2_control(head, length) => Http2Control,
+            0 if head >> 32 == CANCEL_REQUEST_CODE => CancelRequest,
             20..=23 => return tls_record(head),
             _ if starts_with!(head, b"HTTP/1.") => return http_status(tail),
             _ if starts_with!(head, b"PRI * HT") => Http2Preface,
@@ -210,6 +216,7 @@ mod tests {
             (b"\x15\x03\x03\x00\x1a\x02\x30", (EncryptedAlert, 0)),
             (b"\x17\x03\x03\x00\x13abc", (TlsData, 24)),
             (b"\x17\x03\x03\x40\x11abc", (TlsData, 4095)),
+            (b"\0\0\0\x10\x04\xd2\x16\x2eabcdefgh", (CancelRequest, 0)),
         ];
         for (payload, expected) in cases {
             assert_eq!(start(payload), expected, "{}", payload.escape_ascii());

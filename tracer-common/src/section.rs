@@ -74,14 +74,22 @@ impl FailedRequestSection {
             request.is_first.into(),
             request.is_after_longest_idle.into(),
             request.has_proxy_header.into(),
-            0,
+            request.is_in_parts.into(),
             0,
         ];
     }
 
     pub fn description(&self) -> Option<(RequestEnd, RequestDetail)> {
-        let [end, class, protocol, is_first, is_after_longest_idle, has_proxy_header, ..] =
-            self.details;
+        let [
+            end,
+            class,
+            protocol,
+            is_first,
+            is_after_longest_idle,
+            has_proxy_header,
+            is_in_parts,
+            _,
+        ] = self.details;
         let request = RequestDetail {
             bytes: self.bytes,
             idle_ms: self.idle_ms,
@@ -90,6 +98,7 @@ impl FailedRequestSection {
             is_first: is_first != 0,
             is_after_longest_idle: is_after_longest_idle != 0,
             has_proxy_header: has_proxy_header != 0,
+            is_in_parts: is_in_parts != 0,
         };
         Some((RequestEnd::from_number(end), request))
     }

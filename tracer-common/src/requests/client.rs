@@ -2,8 +2,8 @@
 
 use super::{
     DataSegment, Handshake, IDLE_MS, Pending, Protocol, RequestEnd, RequestTracker, RequestUpdate,
-    millis,
-    server::LONGEST_SETTINGS,
+    ServerAlert, millis,
+    server::{LONGEST_SETTINGS, SHORTEST_SETTINGS},
     sizes::{CHANGE_CIPHER_SPEC, LONGEST_FINISHED, TLS13_ALERT},
 };
 use crate::MessageClass::{self, *};
@@ -11,13 +11,21 @@ use crate::MessageClass::{self, *};
 /// A client that leaves sooner may only have shut its half of the connection down. Where a request is known to need an
 /// answer, this wait is enough. Elsewhere it takes [`IDLE_MS`].
 const SHORT_WAIT_MS: u32 = 200;
+/// The segments of one message follow each other sooner, but for a slow start across a long path.
+const PAUSE_MS: u32 = 45;
+/// PostgreSQL's SSLRequest. A request for a tunnel, in which HTTP/2 may follow, is longer.
+const LONGEST_STARTTLS: u32 = 8;
 
 impl RequestTracker {
     #[inline(always)]
     pub fn client_data(&mut self, segment: &DataSegment) -> RequestUpdate {
         let DataSegment { time, message, .. } = *segment;
+        if self.is_rejected || message.class == CancelRequest && self.is_unused() {
+            self.last_data = time;
+            return RequestUpdate::NONE;
+        }
         if self.handshake == Handshake::Done && self.is_alert(segment) {
-            return self.client_leaves(time);
+            return self.client_alert(time);
         }
         match self.handshake {
             // The rest of a long ClientHello.
@@ -25,7 +33,7 @@ impl RequestTracker {
             Handshake::AwaitsFinished => return self.client_flight(segment),
             Handshake::Done => {}
             _ if message.class == TlsAlert => return self.end(RequestEnd::TlsAlert, time),
-            _ if self.is_alert(segment) => return self.client_leaves(time),
+            _ if self.is_alert(segment) => return self.client_alert(time),
             _ if matches!(message.class, TlsHandshake | ChangeCipherSpec) => {
                 return RequestUpdate::NONE;
             }
@@ -35,6 +43,10 @@ impl RequestTracker {
         if self.protocol == Protocol::Upgraded {
             return RequestUpdate::NONE;
         }
+        // A preface may have been in the segment with Finished, which is then what `request` is of.
+        self.is_not_http2 |= self.is_before_first_answer()
+            && self.request == ClientHello
+            && self.rules_http2_out(segment);
         if self.is_client_control(segment) {
             return RequestUpdate::NONE;
         }
@@ -43,6 +55,7 @@ impl RequestTracker {
             return RequestUpdate::NONE;
         }
 
+        self.has_doubtful_answer &= !self.may_have_had_settings(time);
         let mut update = if self.has_doubtful_answer {
             self.accept_doubtful_answer()
         } else {
@@ -60,9 +73,18 @@ impl RequestTracker {
         // A handshake counts as a request only if it fails.
         self.is_counted = self.pending == Pending::Request
             && message.class != ClientHello
-            && !self.may_be_goodbye();
+            && !self.may_be_goodbye;
         update.new_requests += u8::from(self.is_counted);
         update
+    }
+
+    /// If it follows the server's own, the server's next segment shows what became of the request.
+    #[inline(always)]
+    fn client_alert(&mut self, time: u64) -> RequestUpdate {
+        if self.has_doubtful_answer && self.server_alert == ServerAlert::Sent {
+            (self.server_alert, self.has_client_left) = (ServerAlert::Returned, true);
+        }
+        self.client_leaves(time)
     }
 
     /// The client has sent a FIN, a reset or `close_notify`.
@@ -72,6 +94,11 @@ impl RequestTracker {
             return RequestUpdate::NONE;
         }
         if self.has_doubtful_answer {
+            // TLS 1.2 does not disguise its alerts.
+            if self.server_alert == ServerAlert::Sent && self.is_tls12 {
+                self.server_alert = ServerAlert::Returned;
+                return RequestUpdate::NONE;
+            }
             return self.settle_doubtful_answer(time);
         }
         let is_prompt = millis(self.last_data, time) < IDLE_MS;
@@ -149,13 +176,26 @@ impl RequestTracker {
         self.protocol == Protocol::Http2InTls && self.has_control_size(segment)
     }
 
+    /// Whether the first exchange may have been HTTP/2's preface and SETTINGS, so that the request comes only now.
+    #[inline(always)]
+    fn may_have_had_settings(&self, time: u64) -> bool {
+        self.is_before_first_answer()
+            && !self.is_not_http2
+            && self.has_preface_size(self.bytes)
+            && (SHORTEST_SETTINGS..=LONGEST_SETTINGS).contains(&self.server_bytes.into())
+            && millis(self.last_data, time) < PAUSE_MS
+    }
+
     #[inline(always)]
     fn add_to_request(&mut self, segment: &DataSegment) {
         // An upload may pause, and the streams of an HTTP/2 connection have their own times.
         let may_be_one_way = self.protocol != Protocol::Http1 && !self.is_http2();
-        if may_be_one_way && millis(self.sent, segment.time) >= IDLE_MS {
+        let pause_ms = millis(self.sent, segment.time);
+        if may_be_one_way && pause_ms >= IDLE_MS {
             self.pending = Pending::OneWay;
         }
+        self.is_in_parts |= may_be_one_way && pause_ms >= PAUSE_MS;
+        self.may_be_goodbye = self.has_goodbye_size(segment);
         (self.sent, self.bytes) = (segment.time, self.bytes.saturating_add(segment.bytes));
     }
 
@@ -174,7 +214,8 @@ impl RequestTracker {
         };
         self.pending = if is_doubtful { Pending::Doubtful } else { Pending::Request };
         (self.sent, self.bytes, self.idle_ms) = (segment.time, segment.bytes, idle_ms);
-        (self.request, self.is_counted, self.has_server_alert) = (class, false, false);
+        (self.request, self.is_counted, self.server_alert) = (class, false, ServerAlert::None);
+        (self.is_in_parts, self.may_be_goodbye) = (false, self.has_goodbye_size(segment));
     }
 
     #[inline(always)]
@@ -183,7 +224,9 @@ impl RequestTracker {
             _ if self.is_tls() => return,
             ClientHello => {
                 // What came before, as with STARTTLS, only led up to this.
+                self.is_not_http2 = self.has_answered() && self.bytes <= LONGEST_STARTTLS;
                 (self.handshake, self.answers) = (Handshake::AwaitsServerHello, 0);
+
                 Protocol::Tls
             }
             HttpRequest => Protocol::Http1,
@@ -200,7 +243,7 @@ impl RequestTracker {
     /// reading, so any other waits for the reset.
     #[inline(always)]
     fn must_have_failed(&self) -> bool {
-        let is_reuse = self.has_answered() && self.idle_ms >= IDLE_MS && !self.may_be_goodbye();
+        let is_reuse = self.has_answered() && self.idle_ms >= IDLE_MS && !self.may_be_goodbye;
         self.pending == Pending::Request
             && !self.is_http2()
             && (is_reuse || matches!(self.request, HttpRequest | ClientHello))

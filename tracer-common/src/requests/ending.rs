@@ -117,4 +117,6 @@ pub struct RequestDetail {
     /// The connection had been idle, and for longer than ever before.
     pub is_after_longest_idle: bool,
     pub has_proxy_header: bool,
+    /// The client paused within it, as between the messages of a one-way stream.
+    pub is_in_parts: bool,
 }

@@ -69,6 +69,17 @@ enum Handshake {
     AwaitsAnswer,
 }
 
+/// A record with an alert's size, while a request is pending. In TLS 1.3 it may be an answer of two bytes instead.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum ServerAlert {
+    #[default]
+    None,
+    Sent,
+    /// The client has sent its `close_notify` since. If the server then sends one, the first record was none.
+    Returned,
+}
+
 /// A segment with data that has not been seen before.
 #[derive(Clone, Copy, Debug)]
 pub struct DataSegment {
@@ -108,7 +119,15 @@ pub struct RequestTracker {
     has_proxy_header: bool,
     is_tls12: bool,
     has_doubtful_answer: bool,
-    has_server_alert: bool,
+    server_alert: ServerAlert,
+    /// The client's first record, or STARTTLS before it, rules HTTP/2 out.
+    is_not_http2: bool,
+    /// The client has paused within its request.
+    is_in_parts: bool,
+    /// The request's last segment is so short that the server's closing may be all that it asks for.
+    may_be_goodbye: bool,
+    /// The connection has failed as it began. What its client was already sending is no further request.
+    is_rejected: bool,
     /// The server spoke unasked, so what the client sends next is an answer.
     is_server_asking: bool,
     has_client_left: bool,
@@ -138,6 +157,15 @@ impl RequestTracker {
         self.pending == Pending::Request && !self.has_client_left && !self.has_doubtful_answer
     }
 
+    /// Whether the connection has been seen from its SYN on, and neither end has sent data or closed.
+    #[inline(always)]
+    pub fn is_unused(&self) -> bool {
+        self.is_seen_from_syn
+            && self.last_data == 0
+            && !self.has_client_left
+            && !self.has_server_left
+    }
+
     /// Whether both ends have closed.
     #[inline(always)]
     pub fn is_over(&self) -> bool {
@@ -161,6 +189,7 @@ impl RequestTracker {
             is_first: self.is_first(),
             is_after_longest_idle: self.idle_ms >= IDLE_MS && self.idle_ms > self.survived_ms,
             has_proxy_header: self.has_proxy_header,
+            is_in_parts: self.is_in_parts,
         }
     }
 
@@ -204,6 +233,7 @@ impl RequestTracker {
         let is_new = !self.is_counted || self.pending == Pending::Nothing;
         (self.pending, self.has_doubtful_answer) = (Pending::Nothing, false);
         self.handshake = Handshake::Done;
+        self.is_rejected |= matches!(end.outcome(), Some(RequestOutcome::TlsError));
         RequestUpdate { new_requests: is_new.into(), end, waited_us: micros(self.sent, time) }
     }
 
@@ -217,7 +247,7 @@ impl RequestTracker {
     /// What the server sent was the answer after all, since the client has moved on.
     #[inline(always)]
     fn accept_doubtful_answer(&mut self) -> RequestUpdate {
-        self.has_server_alert = false;
+        self.server_alert = ServerAlert::None;
         self.answer(RequestEnd::Answered, self.sent + u64::from(self.doubtful_after_us) * 1000)
     }
 

@@ -2,7 +2,7 @@
 
 use super::{
     DataSegment, Handshake, IDLE_MS, Pending, Protocol, RequestEnd, RequestTracker, RequestUpdate,
-    micros, millis,
+    ServerAlert, micros, millis,
 };
 use crate::MessageClass::*;
 
@@ -12,6 +12,8 @@ const TICKETS_WITHIN_MS: u32 = 100;
 const LONGEST_TICKET: u32 = 2400;
 /// An HTTP/2 server's SETTINGS, with a WINDOW_UPDATE and an acknowledgement, in one record.
 pub(super) const LONGEST_SETTINGS: u32 = 100;
+/// The acknowledgement alone.
+pub(super) const SHORTEST_SETTINGS: u32 = 30;
 
 impl RequestTracker {
     #[inline(always)]
@@ -51,12 +53,7 @@ impl RequestTracker {
         }
 
         if self.is_alert(segment) {
-            // In TLS 1.3 it may be an answer of two bytes instead, which the client's next request shows.
-            if !self.has_doubtful_answer && self.pending == Pending::Request {
-                self.has_server_alert = true;
-                self.hold_doubtful_answer(time);
-            }
-            return RequestUpdate::NONE;
+            return self.server_alert(time);
         }
         let is_control = message.class == Http2Control
             || (self.protocol == Protocol::Http2InTls && self.has_control_size(segment));
@@ -70,24 +67,41 @@ impl RequestTracker {
         self.data_after_handshake(segment, idle_ms)
     }
 
+    #[inline(always)]
+    fn server_alert(&mut self, time: u64) -> RequestUpdate {
+        // A TLS 1.3 server checks the client's certificate only now, and sends no ticket if it rejects it.
+        let is_rejection = self.handshake == Handshake::AwaitsTickets
+            && self.server_bytes == 0
+            && self.pending != Pending::Nothing
+            && !self.has_client_left
+            && millis(self.sent, time) < IDLE_MS;
+        if is_rejection {
+            return self.end(RequestEnd::TlsAlert, time);
+        }
+        if self.has_doubtful_answer && self.server_alert == ServerAlert::Returned {
+            return self.accept_doubtful_answer();
+        }
+        if !self.has_doubtful_answer && self.pending == Pending::Request && !self.has_client_left {
+            self.server_alert = ServerAlert::Sent;
+            self.hold_doubtful_answer(time);
+        }
+        RequestUpdate::NONE
+    }
+
     /// The server has sent a FIN or a reset.
     #[inline(always)]
     pub fn server_closes(&mut self, time: u64, is_reset: bool) -> RequestUpdate {
         let had_left = core::mem::replace(&mut self.has_server_left, true);
-        if self.has_doubtful_answer && !self.has_server_alert {
+        if self.has_doubtful_answer && self.server_alert == ServerAlert::None {
             return self.settle_doubtful_answer(time);
         }
-        if self.has_client_left || (had_left && self.is_http2()) {
+        let has_client_left_first =
+            self.has_client_left && self.server_alert != ServerAlert::Returned;
+        if has_client_left_first || (had_left && self.is_http2()) {
             return RequestUpdate::NONE;
         }
         match self.pending {
-            // A TLS 1.3 server checks the client's certificate only now, and sends no ticket if it rejects it.
-            Pending::Request
-                if self.has_server_alert && self.handshake == Handshake::AwaitsTickets =>
-            {
-                self.end(RequestEnd::TlsAlert, time)
-            }
-            Pending::Request if self.may_be_goodbye() && (had_left || !is_reset) => {
+            Pending::Request if self.may_be_goodbye && (had_left || !is_reset) => {
                 RequestUpdate::NONE
             }
             Pending::Request if is_reset && !had_left => self.end(RequestEnd::Reset, time),
@@ -173,6 +187,10 @@ impl RequestTracker {
                 self.answer(RequestEnd::Answered, time)
             }
             (_, 100..200) => RequestUpdate::NONE,
+            (_, 400) if self.request == ProxyHeader => {
+                self.is_rejected = true;
+                self.answer(RequestEnd::Answered, time)
+            }
             (_, 500..) => self.answer(RequestEnd::ErrorAnswer, time),
             _ => self.answer(RequestEnd::Answered, time),
         }

@@ -46,6 +46,7 @@ impl RequestTracker {
     #[inline(always)]
     pub(super) fn is_settings_ack(&self, segment: &DataSegment) -> bool {
         segment.message.class == MessageClass::TlsData
+            && !self.is_not_http2
             && has_size(self.in_records(SETTINGS_ACK), segment.message.number.into())
     }
 
@@ -54,6 +55,7 @@ impl RequestTracker {
     pub(super) fn has_control_size(&self, segment: &DataSegment) -> bool {
         let sizes = self.in_records(HTTP2_CONTROL_SIZES | ALERT);
         match segment.message.class {
+            MessageClass::TlsData if self.is_not_http2 => false,
             MessageClass::TlsData => {
                 let first = u32::from(segment.message.number);
                 has_size(sizes, first) && has_size(sizes | 1, segment.bytes.wrapping_sub(first))
@@ -67,11 +69,43 @@ impl RequestTracker {
         }
     }
 
-    /// Whether the pending request is so short that the server's closing may be all that it asks for.
     #[inline(always)]
-    pub(super) fn may_be_goodbye(&self) -> bool {
-        // The client's `close_notify` can share the segment.
-        let in_tls = self.in_records(GOODBYE) | GOODBYE << (TLS13_OVERHEAD + TLS13_ALERT);
-        !self.is_first() && has_size(if self.is_tls() { in_tls } else { GOODBYE }, self.bytes)
+    pub(super) fn has_goodbye_size(&self, segment: &DataSegment) -> bool {
+        let is_short = match segment.message.class {
+            MessageClass::TlsData if self.is_tls() => {
+                // The client's `close_notify` can share the segment.
+                let first = u32::from(segment.message.number);
+                has_size(self.in_records(GOODBYE), first)
+                    && has_size(self.in_records(ALERT) | 1, segment.bytes.wrapping_sub(first))
+            }
+            _ if self.is_tls() => has_size(self.in_records(GOODBYE), segment.bytes),
+            _ => has_size(GOODBYE, segment.bytes),
+        };
+        is_short && !self.is_first() && self.protocol != Protocol::Http1
+    }
+
+    /// Whether a record may hold HTTP/2's preface and no request. That is 24 bytes, and then SETTINGS with six bytes
+    /// for each setting, and perhaps a WINDOW_UPDATE.
+    #[inline(always)]
+    pub(super) fn has_preface_size(&self, record: u32) -> bool {
+        let fits = |overhead| {
+            let bytes = record.wrapping_sub(overhead);
+            bytes == 24 || (matches!(bytes, 33 | 39..=88) && matches!(bytes % 6, 3 | 4))
+        };
+        if self.is_tls12 {
+            fits(CHACHA_OVERHEAD) || fits(GCM_OVERHEAD)
+        } else {
+            fits(TLS13_OVERHEAD)
+        }
+    }
+
+    /// Whether a client's first record is neither HTTP/2's preface, nor long enough for one with a request behind it.
+    #[inline(always)]
+    pub(super) fn rules_http2_out(&self, segment: &DataSegment) -> bool {
+        const SHORTEST_WITH_REQUEST: u32 = 45 + CHACHA_OVERHEAD;
+        let record = u32::from(segment.message.number);
+        segment.message.class == MessageClass::TlsData
+            && record < SHORTEST_WITH_REQUEST
+            && !self.has_preface_size(record)
     }
 }

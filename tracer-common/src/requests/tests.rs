@@ -92,6 +92,9 @@ fn no_length_excuses_a_request_in_the_clear() {
 fn a_goodbye_needs_no_answer() {
     let session = [Client(Other, 0, 40), Server(Other, 0, 60), Client(Other, 0, 5)];
     check(&[&session, &[ServerFin, ClientFin]], 1, &[(End::Answered, 0)]);
+    let after_one_way = [Client(Other, 0, 30), WaitMs(50), Client(Other, 0, 6), ServerFin];
+    check(&[&session[..2], &after_one_way], 2, &[(End::Answered, 0)]);
+    check(&[&[Client(CancelRequest, 0, 16), ServerFin]], 0, &[]);
     let in_tls = [asks(90), tells(200), asks(27), tells(24), ServerFin, asks(24), ServerReset];
     check(&[&TLS13, &TICKETS, &in_tls], 1, &[(End::Answered, 0)]);
 }
@@ -106,6 +109,46 @@ fn a_server_that_closes_has_not_answered() {
     check(&[&[GET, ServerFin]], 1, &[(End::Closed, 0)]);
     check(&[&[ServerFin, GET, ServerReset]], 1, &[(End::Closed, 0)]);
     check(&[&TLS13, &[asks(99)], &TICKETS, &[tells(24), ServerFin]], 1, &[(End::Closed, 0)]);
+}
+
+#[test]
+fn close_notify_is_told_from_an_answer_of_two_bytes_by_what_follows() {
+    let begin = [&TLS13[..], &[asks(99)], &TICKETS, &[tells(24), asks(24)]].concat();
+    check(&[&begin, &[ServerFin, ClientFin]], 1, &[(End::Closed, 0)]);
+    check(&[&begin, &[ClientFin, ServerFin]], 1, &[(End::Closed, 0)]);
+    check(&[&begin, &[tells(24), ServerFin]], 1, &[(End::Answered, 0)]);
+}
+
+#[test]
+fn no_length_excuses_a_request_in_tls_that_cannot_be_http2() {
+    for bytes in 29..200 {
+        let talk = [asks(36), WaitMs(200), tells(29), asks(bytes), WaitMs(3000), ClientFin];
+        check(&[&TLS13, &TICKETS, &talk], 2, &[(End::Answered, 200), (End::GivenUp, 3000)]);
+    }
+}
+
+#[test]
+fn a_request_after_the_servers_close_notify_is_lost() {
+    let tls12 = [Client(TlsHandshake, 0, 158), Server(TlsHandshake, 0, 258)];
+    let cases = [
+        ([&TLS13[..], &TICKETS].concat(), asks(52), tells(24)),
+        ([HELLOS, tls12].concat(), asks(59), Server(EncryptedAlert, 0, 31)),
+    ];
+    for (handshake, request, close_notify) in cases {
+        let reuse = [WaitMs(1000), close_notify, ServerFin, WaitMs(300), request, ServerReset];
+        let ends = [(End::Answered, 0), (End::Closed, 0)];
+        check(&[&handshake, &[request, tells(171)], &reuse], 2, &ends);
+    }
+}
+
+#[test]
+fn a_request_that_crosses_a_rejection_is_not_counted_again() {
+    let with_certificate = [Client(ChangeCipherSpec, 0, 110), tells(24)];
+    check(&[&HELLOS, &with_certificate, &[ServerReset]], 1, &[(End::TlsAlert, 0)]);
+    let crossing = [ServerFin, asks(170), ServerReset];
+    check(&[&HELLOS, &with_certificate, &crossing], 1, &[(End::TlsAlert, 0)]);
+    let header = [Client(ProxyHeader, 0, 42), Server(HttpStatus, 400, 309), GET, ServerFin];
+    check(&[&header], 1, &[(End::Answered, 0)]);
 }
 
 #[test]
@@ -131,6 +174,15 @@ fn a_hang_inside_tls_is_given_up_on() {
     check(&[&TLS13, &[asks(99)], &TICKETS, &leaves], 1, &[(End::GivenUp, 3000)]);
     let http2 = [tells(71), asks(31)];
     check(&[&TLS13, &[asks(86), asks(60)], &TICKETS, &http2, &leaves], 1, &[(End::GivenUp, 3000)]);
+    // The server's SETTINGS, or its acknowledgement of the client's, come between the preface and the request.
+    let orders: [&[Step]; _] = [
+        &[asks(86), tells(71), asks(60), asks(31)],
+        &[tells(62), asks(86), tells(31), asks(60), asks(31)],
+        &[tells(62), asks(86), asks(60), tells(31), asks(31)],
+    ];
+    for order in orders {
+        check(&[&TLS13, &TICKETS, order, &leaves], 1, &[(End::GivenUp, 3000)]);
+    }
     // One record may be a ticket or the answer.
     check(&[&TLS13, &[asks(99), tells(1100)], &leaves], 1, &[]);
 }

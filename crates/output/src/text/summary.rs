@@ -134,15 +134,19 @@ fn table(page: &mut TextPage<impl Write>, summary: &Summary, facts: &Facts) -> i
 
 /// What a row has beyond its columns, for which a terminal is too narrow.
 fn details(row: &BackendStats) -> [String; 2] {
-    let codes = Some(response_codes(&row.requests)).filter(|it| !it.is_empty());
     let segments = nonzero([(row.resets, "RST"), (row.retransmissions, "retransmission")]);
-    let outcomes = unanswered(&row.requests).chain(codes).chain(segments);
+    let groups = [
+        Vec::from_iter(unanswered(&row.requests)).join(", "),
+        response_codes(&row.requests),
+        Vec::from_iter(segments).join(", "),
+    ];
+    let outcomes = groups.into_iter().filter(|it| !it.is_empty());
     let handshake = row.handshake().filter(|_| row.service.proto == Proto::TCP);
     let handshake = handshake.map(|took| format!("handshake {}", duration(took)));
     let answer =
         response_times(row).map(|times| format!("first byte {times} (median / p99 / max)"));
     [
-        Vec::from_iter(outcomes).join(", "),
+        Vec::from_iter(outcomes).join("; "),
         Vec::from_iter(answer.into_iter().chain(handshake)).join(", "),
     ]
 }

@@ -38,7 +38,9 @@ mod tests;
 mod view;
 mod wire;
 
-pub use backends::{BackendPath, BackendStats, ClientStats, ResponseTimes, Responses, SlowRequest};
+pub use backends::{
+    BackendPath, BackendStats, ClientStats, ResponseTimes, Responses, SlowRequest, WaitingRequests,
+};
 pub use driver::{Driver, DriverOptions, Status};
 pub use flow::{
     Disposition, Flow, FlowEnds, Hop, Packet, PacketDrop, PacketId, ProbeHit, ProxiedCall, Step,

@@ -12,7 +12,7 @@ use tracer_model::{
 };
 
 use crate::{
-    backends::{BackendStats, ClientStats, SlowRequest},
+    backends::{BackendStats, ClientStats, SlowRequest, WaitingRequests},
     flow::{Flow, Hop, Packet, PacketId, Step},
 };
 
@@ -90,6 +90,7 @@ pub struct Summary<'a> {
     pub slowest: Vec<SlowRequest>,
     pub patterns: Vec<Pattern>,
     pub slow: Vec<SlowBackend>,
+    pub waiting: Vec<WaitingRequests>,
     pub findings: Vec<&'a Finding>,
     /// For a trace that is still running, only its time means anything.
     pub end: End,

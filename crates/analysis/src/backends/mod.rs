@@ -8,6 +8,7 @@ mod counted;
 mod requests;
 mod responses;
 mod slowest;
+mod waiting;
 
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
@@ -22,6 +23,8 @@ pub(crate) use counted::CountedBackends;
 pub use responses::{ResponseTimes, Responses};
 pub use slowest::SlowRequest;
 pub(crate) use slowest::SlowestRequests;
+pub use waiting::WaitingRequests;
+pub(crate) use waiting::waiting_requests;
 
 use crate::flow::{Flow, FlowEnds};
 

@@ -10,7 +10,7 @@ use tracer_model::{
 
 use super::Driver;
 use crate::{
-    backends::{Backends, SlowestRequests, clients},
+    backends::{Backends, SlowestRequests, clients, waiting_requests},
     output::{Output, Summary},
     patterns::{patterns, slow_backends},
 };
@@ -63,6 +63,7 @@ impl Driver {
             counts: self.status().counts,
             patterns: patterns(&backends, facts),
             slow: slow_backends(&backends, facts),
+            waiting: waiting_requests(&self.nodes, facts),
             backends,
             clients: clients(&self.nodes, facts),
             slowest: SlowestRequests::merged(

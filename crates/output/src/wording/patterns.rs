@@ -1,6 +1,6 @@
 //! The words of the backend table, and what a finding's flows show together with others.
 
-use tracer_analysis::{BackendStats, ClientStats, Summary};
+use tracer_analysis::{BackendStats, ClientStats, Summary, WaitingRequests};
 use tracer_model::finding::{
     BackendPeers, BackendPlace, DelaySource, DisprovingFlow, NoAnswerClaim, Pattern, PortScan,
     SlowBackend,
@@ -8,12 +8,17 @@ use tracer_model::finding::{
 
 use tracer_model::request::{RequestCounts, RequestOutcome};
 
-use super::draft::{Wording, duration, list};
+use super::draft::{Wording, counted, duration, list};
 
 pub(super) const OVERFLOW: &str = "too many findings are open, so this one also counts the further failures of its kind that hit no service";
 
 pub(crate) fn patterns<'a>(summary: &'a Summary) -> impl Iterator<Item = String> + 'a {
-    summary.patterns.iter().map(pattern).chain(summary.slow.iter().map(slow))
+    summary
+        .patterns
+        .iter()
+        .map(pattern)
+        .chain(summary.slow.iter().map(slow))
+        .chain(summary.waiting.iter().map(waiting))
 }
 
 pub(super) fn pattern(Pattern { service, failing, answering, place }: &Pattern) -> String {
@@ -90,6 +95,13 @@ fn slow(SlowBackend { peers, backend, took, others_took, spent_in }: &SlowBacken
         BackendPeers::OfWorkload(workload) => format!("pods of {workload}"),
     };
     format!("{backend} is slow: it answers in {took}, and other {others} in {others_took}; {place}")
+}
+
+fn waiting(WaitingRequests { backend, count, longest }: &WaitingRequests) -> String {
+    let (requests, longest) = (counted(*count, "request"), duration(*longest));
+    format!(
+        "{backend} has yet to answer {requests}, after up to {longest}, and answers no others; long polls look the same"
+    )
 }
 
 /// The median, the 99th percentile and the maximum.

@@ -93,7 +93,12 @@ fn unanswered(case: &Case, abort: &Abort) -> Cause {
 fn closed(case: &Case, abort: &Abort) -> Cause {
     let Abort { request, waited, usual_ttl, .. } = *abort;
     let is_reset = abort.end == RequestEnd::Reset;
-    let has_crossed = request.is_after_longest_idle && !request.is_first && waited < CROSSED_WITHIN;
+    let has_exited =
+        case.server().is_some_and(|it| case.facts.lacks_listener(it, case.ends().backend()));
+    let has_crossed = request.is_after_longest_idle
+        && !request.is_first
+        && waited < CROSSED_WITHIN
+        && !has_exited;
     match case.exchange.pause {
         Some(pause) if is_reset => {
             Cause::IdleTimeout { pause, resetter: Some(resetter(case, usual_ttl)) }

@@ -134,15 +134,19 @@ impl InspectionScheduler {
             self.schedule(namespace, PodNetns, None);
         }
         // The kernel sends a pure ACK by itself, so it is not the application's answer.
-        let is_pure_ack = flags.ack() && headers.payload == 0 && !flags.syn() && !flags.rst();
+        let is_bare = flags.ack() && headers.payload == 0 && !flags.syn() && !flags.rst();
+        let is_pure_ack = is_bare && !flags.fin();
         if self.pending.is_empty() || is_pure_ack {
             return;
         }
         let request = headers.flow().reversed();
-        if let Some(pending) = self.pending.remove(&request)
-            && (flags.rst() || headers.error().is_some())
-        {
-            self.schedule(namespace, pending.level, Some((PodSide::Inbound, request)));
+        match self.pending.remove(&request) {
+            Some(pending) if flags.rst() || headers.error().is_some() => {
+                self.schedule(namespace, pending.level, Some((PodSide::Inbound, request)));
+            }
+            // A FIN in place of an answer may be from a server that has exited.
+            Some(_) if is_bare => self.schedule(namespace, Listeners, None),
+            _ => {}
         }
         // The first packet of a call has left the pod.
         if flags.opens() || headers.tuple.proto == Proto::UDP {

@@ -7,7 +7,7 @@ use std::{net::IpAddr, time::Duration};
 
 use tracer_model::{
     bounded_map::BoundedMap,
-    net::Endpoint,
+    net::{Direction, Endpoint},
     request::{Protocol, RequestDetail},
     time::Time,
 };
@@ -25,6 +25,16 @@ pub(crate) struct ServerHistory {
     pub takes_plain: bool,
     pub takes_proxy_header: bool,
     pub takes_no_proxy_header: bool,
+    /// Which end has sent the first data of a connection.
+    pub has_spoken_first: bool,
+    pub has_client_spoken_first: bool,
+}
+
+/// Three clients in a row have given up after the same wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct SameWait {
+    /// The backend has answered some request since the first of them began to wait.
+    pub serves_others: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +53,14 @@ impl Servers {
 
     pub(crate) fn note_answer(&mut self, backend: Endpoint, time: Time) {
         self.histories.get_or_insert_mut(backend, Default::default).last_answer = time;
+    }
+
+    pub(crate) fn note_first_data(&mut self, backend: Endpoint, direction: Direction) {
+        let history = self.histories.get_or_insert_mut(backend, Default::default);
+        match direction {
+            Direction::Original => history.has_client_spoken_first = true,
+            Direction::Reply => history.has_spoken_first = true,
+        }
     }
 
     /// The backend has answered a connection's first message as if it understood it.
@@ -71,16 +89,14 @@ impl Servers {
         backend: Endpoint,
         time: Time,
         waited: Duration,
-    ) -> bool {
-        let has_answered = self.history(backend).last_answer > time - waited;
+    ) -> Option<SameWait> {
+        let last_answer = self.history(backend).last_answer;
         let latest = self.given_up.get_or_insert_mut(backend, Default::default);
         let earlier = std::mem::replace(latest, [latest[1], Some((time, waited))]);
-        let [Some((first, one)), Some((_, other))] = earlier else { return false };
+        let [Some((first, one)), Some((_, other))] = earlier else { return None };
         let is_alike = |wait: Duration| wait.abs_diff(waited) <= waited / 10;
-        let span = time.since(first);
-        is_alike(one)
-            && is_alike(other)
-            && span < SAME_INCIDENT
-            && (span > SAME_MOMENT || !has_answered)
+        let (span, serves_others) = (time.since(first), last_answer > first - one);
+        let is_one_incident = span < SAME_INCIDENT && (span > SAME_MOMENT || !serves_others);
+        (is_alike(one) && is_alike(other) && is_one_incident).then_some(SameWait { serves_others })
     }
 }

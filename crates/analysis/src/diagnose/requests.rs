@@ -33,6 +33,8 @@ pub(super) fn aborted(case: &Case) -> Option<Candidate> {
     let is_of_client = abort.end != RequestEnd::GivenUp && case.is_request();
     match (abort.mismatch(case.ends().backend()), abort.end) {
         _ if is_middlebox || is_server_error || is_of_client => {}
+        // A server that has stopped fails every kind of call.
+        (_, RequestEnd::GivenUp) if has_stopped(case, &abort) => {}
         (Some(Cause::ProxyHeader { is_missing, .. }), _) => {
             let cause = Cause::ProxyHeader { is_missing, skips_balancer: skips_balancer(case) };
             return offer(cause, Support::Deduced);
@@ -69,17 +71,25 @@ pub(super) fn aborted(case: &Case) -> Option<Candidate> {
     offer(cause, Support::Observed)
 }
 
+/// A busy server always has some bytes unread, so those count only if it has answered nobody meanwhile.
+fn has_stopped(case: &Case, abort: &Abort) -> bool {
+    abort.server.last_answer < case.exchange.opened
+        && case.listener().is_some_and(|it| it.queued > 0 || it.unread > 0)
+}
+
 fn unanswered(case: &Case, abort: &Abort) -> Cause {
     let Abort { request, waited, is_window_closed, .. } = *abort;
-    // A busy server always has some bytes unread, so those count only if it has answered nobody meanwhile.
-    let has_stopped = abort.server.last_answer < case.exchange.opened
-        && case.listener().is_some_and(|it| it.queued > 0 || it.unread > 0);
-    let evidence = match () {
-        _ if waited < LONG_WAIT && !abort.is_repeated => HangEvidence::ShortWait,
-        _ if has_stopped || is_window_closed => HangEvidence::Unread,
+    // Workers that block on a queue in another protocol may well be stopped one after the other.
+    let needs_answer =
+        !matches!(request.protocol, Protocol::Other | Protocol::Unread) && !request.is_in_parts;
+    let evidence = match abort.same_wait {
+        None if waited < LONG_WAIT => HangEvidence::ShortWait,
+        _ if has_stopped(case, abort) || is_window_closed => HangEvidence::Unread,
         _ if request.class == MessageClass::ClientHello => HangEvidence::TlsHandshake,
-        _ if abort.is_repeated => HangEvidence::SameWait,
-        _ => HangEvidence::LongWait,
+        _ if request.bytes == 0 => HangEvidence::Greeting,
+        Some(same) if needs_answer && !same.serves_others => HangEvidence::AnswersNobody,
+        Some(_) => HangEvidence::SameWait,
+        None => HangEvidence::LongWait,
     };
     Cause::RequestUnanswered(UnansweredRequest {
         bytes: request.bytes,
@@ -113,7 +123,7 @@ fn closed(case: &Case, abort: &Abort) -> Cause {
             is_certain: match request.protocol {
                 Protocol::Http1 => true,
                 Protocol::Http2 | Protocol::Http2InTls => request.is_first,
-                _ => waited < LONG_WAIT,
+                _ => waited < LONG_WAIT || request.bytes == 0,
             },
             skips_balancer: request.is_first && skips_balancer(case),
         }),

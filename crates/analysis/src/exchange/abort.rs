@@ -10,7 +10,7 @@ use tracer_model::{
     time::Time,
 };
 
-use crate::servers::ServerHistory;
+use crate::servers::{SameWait, ServerHistory};
 
 /// IANA's port for HTTPS, and the one that servers take which may not bind that.
 const HTTPS_PORTS: [u16; 2] = [443, 8443];
@@ -29,8 +29,7 @@ pub(crate) struct Abort {
     /// The TTL of the server's other packets.
     pub usual_ttl: u8,
     pub is_window_closed: bool,
-    /// The two clients before this one gave up after the same wait.
-    pub is_repeated: bool,
+    pub same_wait: Option<SameWait>,
 }
 
 impl Abort {

@@ -10,6 +10,7 @@
 
 mod abort;
 mod attempts;
+mod greeting;
 mod harm;
 mod icmp;
 mod matcher;

@@ -54,6 +54,12 @@ impl PacketMatcher<'_> {
             return;
         }
 
+        if turns.tracker.is_unused() {
+            self.track_greeting(segment, is_through);
+        }
+
+        let progress = &mut self.flow.progress;
+        let turns = &mut progress.turns;
         let is_two_way = progress.has_passed[Direction::Reply as usize];
         let sent_up_to = progress.streams[Direction::Original as usize].next;
         let acks_request = flags.ack() && matches!(sent_up_to, Some(next) if !is_before(ack, next));
@@ -170,7 +176,7 @@ impl PacketMatcher<'_> {
             server: self.servers.history(self.flow.ends.backend()),
             usual_ttl: turns.server_ttl,
             is_window_closed: turns.is_window_closed,
-            is_repeated: false,
+            same_wait: None,
         }
     }
 
@@ -234,7 +240,7 @@ impl PacketMatcher<'_> {
         match abort.end {
             RequestEnd::GivenUp if is_lost || self.is_reply_stalled() => return,
             RequestEnd::GivenUp => {
-                abort.is_repeated =
+                abort.same_wait =
                     self.servers.note_given_up(self.flow.ends.backend(), hop.time, abort.waited);
             }
             _ if hop.transport.tcp_flags().rst() && !self.slots_where(is_provoked).is_empty() => {

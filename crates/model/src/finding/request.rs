@@ -18,8 +18,12 @@ pub enum HangEvidence {
     ShortWait,
     /// Nothing does.
     LongWait,
-    /// Three clients in a row left after the same wait, as they do when a time-out expires.
+    /// Three clients in a row left after the same wait, as they do when a time-out expires. So may those of long polls.
     SameWait,
+    /// The same, with requests that seem to need an answer, and the server has answered nobody meanwhile.
+    AnswersNobody,
+    /// The client waited for the greeting that this server has sent on other connections.
+    Greeting,
     /// The server has not read what it was sent, and has answered nobody meanwhile.
     Unread,
     /// It is a ClientHello, which no server keeps waiting on purpose.
@@ -63,11 +67,9 @@ impl Cause {
     /// The highest severity that it may have. It is lower where healthy traffic can look the same.
     pub fn severity_limit(&self) -> Severity {
         match *self {
-            Self::RequestUnanswered(request) => match (request.evidence, request.protocol) {
-                (HangEvidence::ShortWait, _) => Severity::Info,
-                (HangEvidence::LongWait, _) => Severity::Warning,
-                // Workers that block on a queue may well be stopped one after the other.
-                (HangEvidence::SameWait, Protocol::Other | Protocol::Unread) => Severity::Warning,
+            Self::RequestUnanswered(request) => match request.evidence {
+                HangEvidence::ShortWait => Severity::Info,
+                HangEvidence::LongWait | HangEvidence::SameWait => Severity::Warning,
                 _ => Severity::Error,
             },
             Self::ConnectionClosed(ClosedRequest { is_certain: false, .. }) => Severity::Warning,

@@ -82,11 +82,10 @@ impl Draft<'_> {
             Protocol::Http1 => "a long poll that was cancelled",
             _ => "a long poll that was cancelled, or a message that needs no answer,",
         };
-        let is_in_doubt = match evidence {
-            HangEvidence::ShortWait | HangEvidence::LongWait => true,
-            HangEvidence::SameWait => matches!(protocol, Protocol::Other | Protocol::Unread),
-            HangEvidence::Unread | HangEvidence::TlsHandshake => false,
-        };
+        let is_in_doubt = matches!(
+            evidence,
+            HangEvidence::ShortWait | HangEvidence::LongWait | HangEvidence::SameWait
+        );
         let message = match evidence {
             _ if is_in_doubt => {
                 format!("a client left {backend} with no answer; {lookalike} looks the same")
@@ -94,13 +93,18 @@ impl Draft<'_> {
             HangEvidence::TlsHandshake => {
                 format!("{backend} took a TLS ClientHello and never answered it")
             }
+            _ if bytes == 0 => format!("{backend} took the connection and never sent its greeting"),
             _ => format!("{backend} took the request and never answered it"),
         };
         self.message(message)
             .translation()
-            .seen(format!("the client sent {}, and its server's kernel took them; no answer came back", counted(bytes.into(), "byte")))
+            .seen(match bytes {
+                0 => "the handshake worked, and the server has spoken first on other connections".to_owned(),
+                _ => format!("the client sent {}, and its server's kernel took them; no answer came back", counted(bytes.into(), "byte")),
+            })
             .add_if(window_closed, Seen, "the server's window was closed, so the program had stopped reading")
-            .add_if(evidence == HangEvidence::SameWait, Seen, "three clients in a row left after the same wait, as they do when a time-out expires")
+            .add_if(matches!(evidence, HangEvidence::SameWait | HangEvidence::AnswersNobody), Seen, "three clients in a row left after the same wait, as they do when a time-out expires")
+            .add_if(evidence == HangEvidence::AnswersNobody, Seen, "the server answered no other request meanwhile")
             .listener()
             .also(blind_spot(protocol))
             .fix(match evidence {
@@ -195,9 +199,9 @@ impl Draft<'_> {
                 draft.message(format!("the TLS handshake with {backend} failed: {sender} sent {name}")).fix(fix)
             }
             TlsFault::Alert { is_from_server: true, description: None } => draft
-                .message(format!("{backend} sent a TLS alert right after the handshake, in place of an answer"))
+                .message(format!("{backend} sent a TLS alert right after the handshake, as when it rejects the client's certificate or wants one"))
                 .also("TLS 1.3 encrypts the alert, so its reason cannot be seen, and it may only be close_notify".to_owned())
-                .fix("read the server's log: this is the moment at which it rejects a client's certificate, or the lack of one"),
+                .fix("read the server's log, and see whether the client has a certificate that the server trusts"),
             TlsFault::Alert { is_from_server: false, description: None } => draft
                 .message(format!("the TLS handshake with {backend} failed: the client sent an alert when it had the certificate"))
                 .also("TLS 1.3 encrypts the alert, so its reason cannot be seen".to_owned())

@@ -6,6 +6,7 @@ mod real;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -26,6 +27,10 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(an_idle_connection_is_closed_as_it_is_reused, Closing::FinFirst),
         case!(an_idle_connection_is_closed_as_it_is_reused, Closing::FinCrossing),
         case!(an_idle_connection_is_closed_as_it_is_reused, Closing::Reset),
+        case!(a_server_that_exits_has_no_idle_timeout),
+        case!(a_greeting_that_does_not_come_is_a_failure),
+        case!(clients_that_leave_alike_while_others_are_answered_get_a_warning),
+        case!(requests_that_still_wait_are_pointed_out),
         case!(no_payload_reaches_a_capture).also(&[Environment::Linux5_10]),
         case!(a_sidecars_call_is_the_applications),
         case!(the_slowest_requests_are_listed),
@@ -108,6 +113,100 @@ fn an_idle_connection_is_closed_as_it_is_reused(closing: Closing) -> Result<()> 
     trace.has(json!({"code": "idle-timeout", "severity": "error"}))?;
     trace.check(trace.alarms().len() == 1, "wanted one finding")?;
     has_backend(&trace, json!({"requests": 2, "failed_requests": 1}))
+}
+
+fn a_server_that_exits_has_no_idle_timeout() -> Result<()> {
+    let lab = lab(Lab::with_empty_backend)?;
+    let listener =
+        lab.host(Role::Spare).enter(|| Ok(std::net::TcpListener::bind("0.0.0.0:8443")?))?;
+    let server = thread::spawn(move || {
+        let (mut stream, _) = listener.accept()?;
+        echo_once(&mut stream)?;
+        stream.read(&mut [0; 1024]).map(|_| drop(listener))
+    });
+    let trace = trace(&lab, "{shop}", |lab| {
+        let mut connection = lab.client().connect("{shop}:443")?;
+        connection.exchange(100)?;
+        thread::sleep(Duration::from_millis(1500));
+        ensure!(connection.exchange(100).is_err(), "the second request was answered");
+        Ok(())
+    })?;
+    ensure!(matches!(server.join(), Ok(Ok(()))), "the server failed");
+    trace.has(json!({"type": "summary", "findings": [{"code": "connection-closed"}]}))?;
+    trace.check(trace.alarms().len() == 1, "wanted one finding")
+}
+
+fn a_greeting_that_does_not_come_is_a_failure() -> Result<()> {
+    static CONNECTIONS: AtomicU32 = AtomicU32::new(0);
+    let lab = served_by(|mut stream| match CONNECTIONS.fetch_add(1, Ordering::Relaxed) {
+        0 | 2 => Ok(()),
+        1 => stream.write_all(b"220 ready\r\n"),
+        _ => Server::collect(stream),
+    })?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        // The first is closed before the server is known to greet, and the last is a health check.
+        for wait_ms in [300, 300, 300, 2200, 0] {
+            let connection = lab.client().connect("{shop}:443")?;
+            thread::sleep(Duration::from_millis(wait_ms));
+            drop(connection);
+        }
+        Ok(())
+    })?;
+    trace.has(json!({"code": "connection-closed", "severity": "error"}))?;
+    trace
+        .has(json!({"code": "request-unanswered", "severity": "error", "message": "*greeting"}))?;
+    has_backend(&trace, json!({"requests": 2, "outcomes": {"closed": 1, "given-up": 1}}))
+}
+
+fn answer_all_but_polls(mut stream: TcpStream) -> io::Result<()> {
+    let mut request = [0; 1024];
+    while stream.read(&mut request)? > 0 {
+        if !request.starts_with(b"GET /poll") {
+            stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        }
+    }
+    Ok(())
+}
+
+fn start_poll(lab: &Lab) -> Result<TcpStream> {
+    let address = lab.family.expand("{shop}:443");
+    let mut stream = lab.host(Role::Client).enter(|| Ok(TcpStream::connect(&address)?))?;
+    stream.write_all(b"GET /poll HTTP/1.1\r\n\r\n")?;
+    Ok(stream)
+}
+
+fn clients_that_leave_alike_while_others_are_answered_get_a_warning() -> Result<()> {
+    let lab = served_by(answer_all_but_polls)?;
+    let trace = trace(&lab, "{shop}", |lab| {
+        (0..3).try_for_each(|_| {
+            let _poll = start_poll(lab)?;
+            lab.client().connect("{shop}:443")?.ask(b"GET / HTTP/1.1\r\n\r\n")?;
+            thread::sleep(Duration::from_millis(2200));
+            Ok(())
+        })
+    })?;
+    let finding = json!({"code": "request-unanswered", "severity": "warning", "flows": 3});
+    trace.has(json!({"type": "summary", "findings": [finding]})).map(drop)
+}
+
+fn requests_that_still_wait_are_pointed_out() -> Result<()> {
+    let lab = served_by(answer_all_but_polls)?;
+    for is_serving in [false, true] {
+        let tracer = Tracer::start(&lab, "{shop}")?;
+        let _polls = [start_poll(&lab)?, start_poll(&lab)?];
+        thread::sleep(Duration::from_millis(2500));
+        if is_serving {
+            lab.client().connect("{shop}:443")?.ask(b"GET / HTTP/1.1\r\n\r\n")?;
+        }
+        let trace = tracer.stop()?;
+        let said =
+            trace.has(json!({"type": "summary", "patterns": ["*has yet to answer 2 requests*"]}));
+        trace.check(
+            said.is_ok() != is_serving,
+            "wanted them named only at a server that answers nobody",
+        )?;
+    }
+    Ok(())
 }
 
 fn no_payload_reaches_a_capture() -> Result<()> {

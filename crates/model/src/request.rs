@@ -1,6 +1,6 @@
 //! Requests, and the counts of how they end. The probes run the same [`RequestTracker`] as the analysis.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 pub use tracer_common::{
     DataSegment, IDLE_MS, LONG_WAIT_MS, Protocol, RequestDetail, RequestEnd, RequestOutcome,
@@ -8,6 +8,8 @@ pub use tracer_common::{
 };
 
 use crate::packet::Rcode;
+
+pub const LONG_WAIT: Duration = Duration::from_millis(LONG_WAIT_MS as u64);
 
 /// A request is data on a TCP connection that awaits an answer, a DNS query or a ping. A connection that fails before
 /// it carries one counts as one too.

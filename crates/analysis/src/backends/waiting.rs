@@ -2,11 +2,9 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use tracer_model::{facts::Facts, named::NamedEndpoint, request::LONG_WAIT_MS, time::Time};
+use tracer_model::{facts::Facts, named::NamedEndpoint, request::LONG_WAIT, time::Time};
 
 use crate::node::NodeState;
-
-const LONG_WAIT: Duration = Duration::from_millis(LONG_WAIT_MS as u64);
 
 /// A backend that has taken requests, and soon afterwards stopped answering anybody.
 #[derive(Clone, Debug)]

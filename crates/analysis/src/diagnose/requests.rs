@@ -10,7 +10,7 @@ use tracer_model::{
     net::Direction,
     packet::MessageClass,
     record::Namespace,
-    request::{LONG_WAIT_MS, Protocol, RequestEnd},
+    request::{LONG_WAIT, Protocol, RequestEnd},
 };
 
 use super::case::Case;
@@ -19,7 +19,6 @@ use crate::{
     exchange::{Abort, Harm},
 };
 
-const LONG_WAIT: Duration = Duration::from_millis(LONG_WAIT_MS as u64);
 /// A server that closes this soon after a request was about to close anyway, if the connection had been idle.
 const CROSSED_WITHIN: Duration = Duration::from_millis(100);
 

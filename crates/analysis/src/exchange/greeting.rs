@@ -8,13 +8,12 @@ use std::time::Duration;
 use tracer_model::{
     net::Direction,
     packet::{MessageClass, MessageStart},
-    request::{DataSegment, IDLE_MS, LONG_WAIT_MS, RequestEnd, RequestUpdate},
+    request::{DataSegment, IDLE_MS, LONG_WAIT, RequestEnd, RequestUpdate},
 };
 
 use super::matcher::PacketMatcher;
 
 const GREETS_WITHIN: Duration = Duration::from_millis(IDLE_MS as u64);
-const LONG_WAIT: Duration = Duration::from_millis(LONG_WAIT_MS as u64);
 
 impl PacketMatcher<'_> {
     /// Call it for each segment of a connection that has carried no data yet.

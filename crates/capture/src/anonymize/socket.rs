@@ -44,6 +44,7 @@ impl Anonymizer {
             limit: listener.limit,
             half_open: listener.half_open,
             unread: listener.unread,
+            stalled_ports: listener.stalled_ports,
         }
     }
 

@@ -105,7 +105,8 @@ impl SocketCollector {
                 }
                 _ => None,
             };
-            let table = table::read(inspection.namespace, has_diag, inspection.with_connections)?;
+            let Inspection { namespace, with_connections, ref overdue, .. } = *inspection;
+            let table = table::read(namespace, has_diag, with_connections, overdue)?;
             Ok((table, pod_netns))
         })?;
         self.owners.name(&mut table, &netns, &self.cluster);

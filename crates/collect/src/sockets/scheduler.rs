@@ -7,10 +7,12 @@
 //!   redirect. That is all that healthy traffic costs, once in a while.
 //! - A reset, an ICMP error, a drop, or a request or call that stays unanswered has the connections
 //!   read too, and in most cases the pod's routes and rules.
+//! - TCP data that is still unanswered after 2 s has the connections read once more, to tell a
+//!   server that has stopped reading from a long poll.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tracer_model::{
     bounded_map::BoundedMap,
     decision::Engine,
@@ -18,6 +20,7 @@ use tracer_model::{
     net::{Endpoint, IfIndex, Proto, Tuple},
     packet::Transport,
     record::{Call, CallState, Namespace, Observation, PodSide, Point, TRACEROUTE_TTL},
+    request::LONG_WAIT,
     time::Time,
 };
 
@@ -40,6 +43,8 @@ pub(super) struct Inspection {
     pub namespace: Namespace,
     /// Whether to read connected sockets as well as listeners.
     pub with_connections: bool,
+    /// The connections whose last data has had no answer for [`LONG_WAIT`].
+    pub overdue: FxHashSet<Tuple>,
     /// If this is `Some`, even of an empty list, the pod's routes and rules are read too.
     pub redirect_queries: Option<Vec<RedirectQuery>>,
 }
@@ -57,6 +62,7 @@ struct NamespaceSchedule {
     wanted: Option<InspectionLevel>,
     has_new_query: bool,
     not_before: Time,
+    overdue: FxHashSet<Tuple>,
     /// The latest queries, newest first. Each read of the pod's rules evaluates all of them again.
     redirect_queries: Vec<RedirectQuery>,
 }
@@ -66,6 +72,8 @@ struct PendingRequest {
     namespace: Namespace,
     side: PodSide,
     level: InspectionLevel,
+    /// When TCP data last arrived, if that is what waits for an answer.
+    last_data: Option<Time>,
 }
 
 #[derive(Default)]
@@ -118,8 +126,9 @@ impl InspectionScheduler {
             _ => return,
         };
         self.check_listeners(namespace, tuple, time);
-        let due = time + timeout;
-        self.await_answer(tuple, PendingRequest { due, namespace, side: PodSide::Inbound, level });
+        let (due, side) = (time + timeout, PodSide::Inbound);
+        let last_data = (level == Connections).then_some(time);
+        self.await_answer(tuple, PendingRequest { due, namespace, side, level, last_data });
     }
 
     fn departure(&mut self, namespace: Namespace, observation: &Observation) {
@@ -182,7 +191,9 @@ impl InspectionScheduler {
             CallState::Denied(_) => {}
             CallState::Begun => {
                 let (due, side) = (call.time + HANDSHAKE_TIMEOUT, PodSide::Outbound);
-                self.await_answer(tuple, PendingRequest { due, namespace, side, level: PodNetns });
+                let pending =
+                    PendingRequest { due, namespace, side, level: PodNetns, last_data: None };
+                self.await_answer(tuple, pending);
             }
             // With a sidecar, every call is established without a packet leaving the pod. The rules
             // are read once for each destination, and not for each call.
@@ -198,8 +209,19 @@ impl InspectionScheduler {
 
     pub(super) fn tick(&mut self, now: Time, facts: &Facts) {
         let overdue: Vec<_> = self.pending.extract_if(|_, pending| pending.due <= now).collect();
-        for (tuple, PendingRequest { namespace, side, level, .. }) in overdue {
-            self.schedule(namespace, level, Some((side, tuple)));
+        for (tuple, pending) in overdue {
+            self.schedule(pending.namespace, pending.level, Some((pending.side, tuple)));
+            match pending.last_data.map(|time| time + LONG_WAIT) {
+                Some(due) if due <= now => {
+                    let overdue = &mut self.schedules.entry(pending.namespace).or_default().overdue;
+                    overdue.extend((overdue.len() < MAX_PENDING).then_some(tuple));
+                }
+                // Long polls must leave room for new requests.
+                Some(due) if self.pending.len() < MAX_PENDING / 2 => {
+                    self.pending.insert(tuple, PendingRequest { due, ..pending });
+                }
+                _ => {}
+            }
         }
         self.schedules.retain(
             |namespace, _| !matches!(namespace.pod(), Some(it) if facts.link(it).is_none()),
@@ -214,12 +236,19 @@ impl InspectionScheduler {
         schedule.not_before = now + MIN_INTERVAL;
         let reads_pod_netns = std::mem::take(&mut schedule.has_new_query) || level == PodNetns;
         let redirect_queries = reads_pod_netns.then(|| schedule.redirect_queries.clone());
-        Some(Inspection { namespace, with_connections: level > Listeners, redirect_queries })
+        let overdue = std::mem::take(&mut schedule.overdue);
+        Some(Inspection {
+            namespace,
+            with_connections: level > Listeners,
+            overdue,
+            redirect_queries,
+        })
     }
 
     fn await_answer(&mut self, tuple: Tuple, pending: PendingRequest) {
         if self.pending.len() < MAX_PENDING {
-            self.pending.entry(tuple).or_insert(pending);
+            let last_data = pending.last_data;
+            self.pending.entry(tuple).or_insert(pending).last_data = last_data;
         }
     }
 

@@ -143,6 +143,9 @@ pub struct Listener {
     /// For TCP, the handshakes that are under way, and the bytes that its connections have left unread.
     pub half_open: u32,
     pub unread: u64,
+    /// The client ports of some connections whose last data came 2 s ago or more, and is still unread.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stalled_ports: Vec<u16>,
 }
 
 impl Listener {

@@ -29,10 +29,12 @@ pub(super) fn are_modules_loaded() -> bool {
     ["tcp_diag", "udp_diag"].iter().all(|name| Path::new("/sys/module").join(name).exists())
 }
 
+/// `overdue` has connections that have waited long for an answer, as their clients send them.
 pub(super) fn read(
     namespace: Namespace,
     has_diag: bool,
     with_connections: bool,
+    overdue: &FxHashSet<Tuple>,
 ) -> Result<SocketTable> {
     let mut all = match has_diag {
         true => diag::read(with_connections)?,
@@ -48,7 +50,7 @@ pub(super) fn read(
     let counters = fs::read_to_string("/proc/thread-self/net/netstat").unwrap_or_default();
     let sockets = Sockets {
         namespace,
-        listeners: listening.iter().map(|socket| listener(socket, &connections)).collect(),
+        listeners: listening.iter().map(|socket| listener(socket, &connections, overdue)).collect(),
         is_partial,
         accept_overflows: procfs::counter(&counters, "ListenOverflows").unwrap_or(0),
         syn_overflows: procfs::counter(&counters, "TCPReqQFullDrop").unwrap_or(0),
@@ -58,7 +60,8 @@ pub(super) fn read(
 
 /// Every listener, without its process or its connections. It fails if there are more than are kept.
 pub(crate) fn listeners(has_diag: bool) -> Result<Vec<Listener>> {
-    let sockets = read(Namespace::Node, has_diag || are_modules_loaded(), false)?.sockets;
+    let has_diag = has_diag || are_modules_loaded();
+    let sockets = read(Namespace::Node, has_diag, false, &FxHashSet::default())?.sockets;
     ensure!(!sockets.is_partial, "there are more than {MAX_LISTENERS} listeners");
     Ok(sockets.listeners)
 }
@@ -70,20 +73,12 @@ pub(super) fn connections(has_diag: bool) -> Result<Vec<Tuple>> {
         |state| all.iter().filter(move |it| it.at.proto == Proto::TCP && it.state == state);
     let listening = FxHashSet::from_iter(in_state(SocketState::Listening).map(|it| it.at.port));
     let request = |socket: &Socket| {
-        let (own, peer) = (socket.at, socket.peer);
-        let sent = Tuple {
-            proto: Proto::TCP,
-            src: own.address,
-            sport: own.port,
-            dst: peer.address,
-            dport: peer.port,
-        };
-        if listening.contains(&own.port) { sent.reversed() } else { sent }
+        if listening.contains(&socket.at.port) { socket.sends().reversed() } else { socket.sends() }
     };
     Ok(in_state(SocketState::Connected).map(request).collect())
 }
 
-fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
+fn listener(socket: &Socket, connections: &[Socket], overdue: &FxHashSet<Tuple>) -> Listener {
     let own = |state| {
         let is_own = |it: &&Socket| socket.at.proto == Proto::TCP && it.at.port == socket.at.port;
         connections.iter().filter(is_own).filter(move |it| it.state == state)
@@ -97,5 +92,9 @@ fn listener(socket: &Socket, connections: &[Socket]) -> Listener {
         limit: socket.limit,
         half_open: own(SocketState::HalfOpen).count() as u32,
         unread: own(SocketState::Connected).map(|it| u64::from(it.queued)).sum(),
+        stalled_ports: own(SocketState::Connected)
+            .filter(|it| it.queued > 0 && overdue.contains(&it.sends().reversed()))
+            .map(|it| it.peer.port)
+            .collect(),
     }
 }

@@ -1,6 +1,6 @@
 //! One socket, from sock_diag or from `/proc/net`.
 
-use tracer_model::net::{Endpoint, Proto};
+use tracer_model::net::{Endpoint, Proto, Tuple};
 
 /// A namespace's table is read no further than this.
 pub(super) const MAX_SOCKETS: usize = 20_000;
@@ -17,6 +17,20 @@ pub(super) struct Socket {
     pub ipv6_only: Option<bool>,
     /// It is bound to an interface, as by `SO_BINDTODEVICE`.
     pub is_on_one_link: bool,
+}
+
+impl Socket {
+    /// The tuple of the packets that a connected socket sends.
+    pub(super) fn sends(&self) -> Tuple {
+        let (own, peer) = (self.at, self.peer);
+        Tuple {
+            proto: own.proto,
+            src: own.address,
+            sport: own.port,
+            dst: peer.address,
+            dport: peer.port,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,6 +31,9 @@ pub(crate) fn tests() -> Vec<Test> {
         case!(a_greeting_that_does_not_come_is_a_failure),
         case!(clients_that_leave_alike_while_others_are_answered_get_a_warning),
         case!(requests_that_still_wait_are_pointed_out),
+        case!(a_server_that_stops_reading_is_named_while_its_clients_wait),
+        case!(a_server_that_reads_late_has_not_failed),
+        case!(a_one_way_message_may_stay_unread),
         case!(no_payload_reaches_a_capture).also(&[Environment::Linux5_10]),
         case!(a_sidecars_call_is_the_applications),
         case!(the_slowest_requests_are_listed),
@@ -168,9 +171,13 @@ fn answer_all_but_polls(mut stream: TcpStream) -> io::Result<()> {
     Ok(())
 }
 
-fn start_poll(lab: &Lab) -> Result<TcpStream> {
+fn connect(lab: &Lab) -> Result<TcpStream> {
     let address = lab.family.expand("{shop}:443");
-    let mut stream = lab.host(Role::Client).enter(|| Ok(TcpStream::connect(&address)?))?;
+    lab.host(Role::Client).enter(|| Ok(TcpStream::connect(&address)?))
+}
+
+fn start_poll(lab: &Lab) -> Result<TcpStream> {
+    let mut stream = connect(lab)?;
     stream.write_all(b"GET /poll HTTP/1.1\r\n\r\n")?;
     Ok(stream)
 }
@@ -207,6 +214,55 @@ fn requests_that_still_wait_are_pointed_out() -> Result<()> {
         )?;
     }
     Ok(())
+}
+
+fn a_server_that_stops_reading_is_named_while_its_clients_wait() -> Result<()> {
+    let lab = served_by(|mut stream| {
+        echo_once(&mut stream)?;
+        thread::sleep(Duration::from_secs(20));
+        Ok(())
+    })?;
+    let tracer = Tracer::start(&lab, "{shop}")?;
+    let mut pool = [start_poll(&lab)?, start_poll(&lab)?];
+    for stream in &mut pool {
+        ensure!(stream.read(&mut [0; 1024])? > 0, "the first request had no answer");
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+    }
+    thread::sleep(Duration::from_secs(3));
+    let trace = tracer.stop()?;
+    trace
+        .has(json!({"code": "request-unanswered", "severity": "warning", "message": "*unread*"}))?;
+    let finding = json!({"code": "request-unanswered", "severity": "error", "flows": 2});
+    trace.has(json!({"type": "summary", "findings": [finding]}))?;
+    has_backend(&trace, json!({"requests": 4, "failed_requests": 2}))
+}
+
+fn a_server_that_reads_late_has_not_failed() -> Result<()> {
+    let lab = served_by(|stream| {
+        thread::sleep(Duration::from_secs(3));
+        answer_all_but_polls(stream)
+    })?;
+    let tracer = Tracer::start(&lab, "{shop}")?;
+    let (_poll, mut other) = (start_poll(&lab)?, connect(&lab)?);
+    other.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+    ensure!(other.read(&mut [0; 1024])? > 0, "the request had no answer");
+    let trace = tracer.stop()?;
+    let finding = json!({"code": "request-unanswered", "severity": "warning"});
+    trace.has(json!({"type": "summary", "findings": [finding]}))?;
+    has_backend(&trace, json!({"requests": 2, "failed_requests": 0}))
+}
+
+fn a_one_way_message_may_stay_unread() -> Result<()> {
+    let lab = served_by(|stream| {
+        thread::sleep(Duration::from_secs(5));
+        Server::collect(stream)
+    })?;
+    let tracer = Tracer::start(&lab, "{shop}")?;
+    let mut stream = connect(&lab)?;
+    stream.write_all(b"a line of a log\n")?;
+    thread::sleep(Duration::from_secs(3));
+    let trace = tracer.stop()?;
+    trace.check(trace.alarms().is_empty(), "wanted no finding")
 }
 
 fn no_payload_reaches_a_capture() -> Result<()> {

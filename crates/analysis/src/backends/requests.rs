@@ -86,7 +86,9 @@ impl Backends {
         let Some(attempt) = &mut flow.progress.attempt else { return };
         self.fail(attempt);
         let (row, turns) = (attempt.row, &mut flow.progress.turns);
-        if exchange.request == RequestKind::Response || turns.has_counted_failure {
+        let has_ended =
+            exchange.request == RequestKind::Response && exchange.unread_since().is_none();
+        if has_ended || turns.has_counted_failure {
             return;
         }
         let mut update = turns.tracker.fail(time.0);

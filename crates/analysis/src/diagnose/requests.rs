@@ -25,6 +25,9 @@ const CROSSED_WITHIN: Duration = Duration::from_millis(100);
 pub(super) fn aborted(case: &Case) -> Option<Candidate> {
     let Harm::Aborted(abort) = case.harm else { return None };
     let offer = |cause, support| Some(Candidate::new(cause, PathStage::Receiver, support));
+    if abort.is_waiting() {
+        return offer(unanswered(case, &abort), Support::Observed);
+    }
     let status = (abort.message.class == MessageClass::HttpStatus).then_some(abort.message.number);
     let is_middlebox = abort.end == RequestEnd::Reset
         && matches!(resetter(case, abort.usual_ttl), ResetSender::Between { .. });
@@ -82,6 +85,7 @@ fn unanswered(case: &Case, abort: &Abort) -> Cause {
     let needs_answer =
         !matches!(request.protocol, Protocol::Other | Protocol::Unread) && !request.is_in_parts;
     let evidence = match abort.same_wait {
+        _ if abort.is_waiting() => HangEvidence::StillUnread,
         None if waited < LONG_WAIT => HangEvidence::ShortWait,
         _ if has_stopped(case, abort) || is_window_closed => HangEvidence::Unread,
         _ if request.class == MessageClass::ClientHello => HangEvidence::TlsHandshake,

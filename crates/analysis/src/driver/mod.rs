@@ -284,6 +284,9 @@ impl Driver {
         node.clients.note_fact(skew.common(id, time), fact, &node.facts);
         node.objects.note_fact(time, fact, &node.facts);
         node.facts.apply(fact);
+        if let Fact::Sockets(sockets) = fact {
+            node.note_sockets(sockets, time);
+        }
         node.selection.note(fact, &node.facts);
         if matches!(fact, Fact::Cluster(_)) {
             self.names.apply(fact);

@@ -6,11 +6,14 @@ use tracer_model::{
     finding::{Cause, ProtocolEvidence, TlsFault},
     net::Endpoint,
     packet::{MessageClass, MessageStart},
-    request::{Protocol, RequestDetail, RequestEnd},
+    request::{Protocol, RequestDetail, RequestEnd, RequestUpdate},
     time::Time,
 };
 
-use crate::servers::{SameWait, ServerHistory};
+use crate::{
+    flow::RequestState,
+    servers::{SameWait, ServerHistory},
+};
 
 /// IANA's port for HTTPS, and the one that servers take which may not bind that.
 const HTTPS_PORTS: [u16; 2] = [443, 8443];
@@ -33,6 +36,30 @@ pub(crate) struct Abort {
 }
 
 impl Abort {
+    pub(super) fn new(
+        update: RequestUpdate,
+        request: RequestDetail,
+        message: MessageStart,
+        state: &RequestState,
+        server: ServerHistory,
+    ) -> Self {
+        Self {
+            end: update.end,
+            waited: Duration::from_micros(update.waited_us.into()),
+            request,
+            message,
+            server,
+            usual_ttl: state.server_ttl,
+            is_window_closed: state.is_window_closed,
+            same_wait: None,
+        }
+    }
+
+    /// Whether the request has not ended, and only lies unread in its server's socket.
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.end == RequestEnd::None
+    }
+
     pub(crate) fn serves_others(&self, now: Time) -> bool {
         self.server.last_answer != Time::default() && now.since(self.server.last_answer) < LATELY
     }

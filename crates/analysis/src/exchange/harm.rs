@@ -35,6 +35,8 @@ const WAIT_FOR_ACK: Duration = Duration::from_secs(2);
 const WAIT_FOR_ANSWER: Duration = Duration::from_secs(4);
 /// The wait that is enough when the trace ends, or the table of exchanges is nearly full.
 pub(crate) const CUT_SHORT_WAIT: Duration = Duration::from_secs(1);
+/// A server that has read nothing and answered nobody for this long is not merely busy.
+const WAIT_FOR_READ: Duration = Duration::from_secs(10);
 /// An exchange that can no longer show harm is forgotten after this long.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
@@ -111,6 +113,12 @@ impl Exchange {
             None if has_waited(WAIT_FOR_ACK) => Assessment::Harmless,
             None => Assessment::Wait,
             Some(Harm::Unanswered) => self.assess_silence(progress, moment),
+            Some(harm) if self.unread_since().is_some() => {
+                match moment.is_end || moment.now.since(self.opened) >= WAIT_FOR_READ {
+                    true => Assessment::Certain(harm),
+                    false => Assessment::Likely(harm),
+                }
+            }
             Some(_) if self.sender_may_recover() && !has_waited(WAIT_AFTER_DROP) => {
                 Assessment::Wait
             }
@@ -141,6 +149,9 @@ impl Exchange {
             Harm::Unanswered if is_one_of_many => return None,
             Harm::Unanswered => {
                 Outcome::Unanswered { waited: now.since(self.opened), sendings: self.repeats + 1 }
+            }
+            Harm::Aborted(abort) if abort.is_waiting() => {
+                Outcome::Unanswered { waited: now.since(self.opened), sendings: 1 }
             }
             Harm::Refused => Outcome::Refused,
             Harm::Reset | Harm::Aborted(Abort { end: RequestEnd::Reset, .. }) => Outcome::Reset,

@@ -19,6 +19,7 @@ mod state;
 mod symptoms;
 mod table;
 mod tcp;
+mod unread;
 mod unsampled;
 mod unsent;
 

@@ -1,7 +1,8 @@
 //! Passes a TCP connection's segments to its [`RequestTracker`], counts its requests, and makes an exchange of each
 //! one that fails.
 //!
-//! A request that only waits is no harm, as a long poll shows. So it has no exchange until it has ended badly.
+//! A request that only waits is no harm, as a long poll shows. So it has no exchange until it has ended badly, or
+//! is found unread.
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use super::{
     abort::Abort,
     matcher::PacketMatcher,
     state::{Exchange, RequestKind},
-    table::Slot,
+    table::{ExchangeEvent, Slot},
 };
 use crate::{flow::is_before, ids::ExchangeKind};
 
@@ -77,6 +78,7 @@ impl PacketMatcher<'_> {
                 turns.is_acknowledged |= acks_request || window == 0;
                 if let Some(segment) = segment {
                     self.forget_unreadable_answers();
+                    self.answer_unread();
                     self.feed(segment.message, |it| it.server_data(&segment));
                 }
                 if flags.fin() && is_through {
@@ -113,7 +115,21 @@ impl PacketMatcher<'_> {
             (turns.began, turns.pause) = (now, idle.filter(|idle| *idle >= PAUSE));
             turns.is_acknowledged = false;
         }
+        turns.last_request = Some(Box::new(self.hop.clone()));
         self.feed(segment.message, |it| it.client_data(segment));
+    }
+
+    /// The server has sent data, so it runs.
+    fn answer_unread(&mut self) {
+        self.flow.progress.turns.last_request = None;
+        if self
+            .exchanges
+            .get(self.flow, Slot::Response)
+            .is_some_and(|it| it.unread_since().is_some())
+        {
+            let exchange = self.exchanges.remove(self.flow, Slot::Response);
+            self.exchange_events.extend(exchange.map(ExchangeEvent::Answered));
+        }
     }
 
     /// Gives the tracker a segment that starts with `message`, and acts on what it makes of that.
@@ -143,7 +159,8 @@ impl PacketMatcher<'_> {
         message: MessageStart,
     ) {
         let (hop, backend) = (self.hop, self.flow.ends.backend());
-        let abort = self.abort(update, request, message);
+        let server = self.servers.history(backend);
+        let abort = Abort::new(update, request, message, &self.flow.progress.turns, server);
         let is_rejected = message == BAD_REQUEST && request.is_first;
         if is_rejected && update.end == RequestEnd::Answered && abort.mismatch(backend).is_some() {
             update.end = RequestEnd::ErrorAnswer;
@@ -163,20 +180,6 @@ impl PacketMatcher<'_> {
             RequestEnd::None => {}
             RequestEnd::Answered => self.answered(&request, is_rejected),
             _ => self.failed(abort),
-        }
-    }
-
-    fn abort(&self, update: RequestUpdate, request: RequestDetail, message: MessageStart) -> Abort {
-        let turns = &self.flow.progress.turns;
-        Abort {
-            end: update.end,
-            waited: Duration::from_micros(update.waited_us.into()),
-            request,
-            message,
-            server: self.servers.history(self.flow.ends.backend()),
-            usual_ttl: turns.server_ttl,
-            is_window_closed: turns.is_window_closed,
-            same_wait: None,
         }
     }
 
@@ -248,7 +251,11 @@ impl PacketMatcher<'_> {
             }
             _ => {}
         }
-        if self.exchanges.get(self.flow, Slot::Response).is_some() {
+        if let Some(exchange) = self.exchanges.get(self.flow, Slot::Response) {
+            if exchange.unread_since().is_some() {
+                (exchange.sent, exchange.symptoms) = (hop.clone(), None);
+                exchange.symptoms_mut(hop.time).abort = Some(abort);
+            }
             return;
         }
         let mut exchange = self.exchanges.make(RequestKind::Response, self.ends(), hop);

@@ -32,7 +32,7 @@ mod transparent;
 
 pub use hop::{Disposition, Hop, PacketDrop};
 pub use packet::{Packet, PacketId, ProbeHit};
-pub(crate) use progress::{Crossing, FlowProgress, is_before};
+pub(crate) use progress::{Crossing, FlowProgress, RequestState, is_before};
 pub use state::{Flow, FlowEnds, ProxiedCall};
 pub(crate) use steps::steps;
 pub use steps::{Step, StepKind};

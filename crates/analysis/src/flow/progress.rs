@@ -9,6 +9,7 @@ use tracer_model::{
     time::Time,
 };
 
+use super::hop::Hop;
 use crate::backends::Attempt;
 
 #[derive(Debug, Default)]
@@ -87,6 +88,8 @@ pub struct RequestState {
     /// That pause, if a reset then came from someone who no longer knew the connection.
     pub forgotten_after: Option<Duration>,
     pub is_acknowledged: bool,
+    /// The client's latest data, until the server sends some.
+    pub last_request: Option<Box<Hop>>,
     pub last_packet: Option<Time>,
     /// The TTL of the server's latest packet, and whether that advertised a zero window.
     pub server_ttl: u8,

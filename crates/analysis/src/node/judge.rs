@@ -6,7 +6,7 @@ use tracer_model::{
     facts::Facts,
     finding::{Cause, Outcome, Severity},
     net::Proto,
-    record::FailedRequest,
+    record::{FailedRequest, Sockets},
     time::Time,
 };
 
@@ -113,6 +113,15 @@ impl NodeState {
         }
     }
 
+    /// Opens an exchange for each request that these sockets, just read, show to be unread.
+    pub(crate) fn note_sockets(&mut self, sockets: &Sockets, now: Time) {
+        if sockets.listeners.iter().any(|it| !it.stalled_ports.is_empty()) {
+            for flow in self.tracker.flows.iter_mut() {
+                self.exchanges.open_if_unread(flow, sockets, (&self.facts, &self.servers), now);
+            }
+        }
+    }
+
     /// Warns of the exchanges whose harm has become likely, and closes those whose disposition is certain.
     pub(crate) fn judge(&mut self, tick: Time, is_end: bool) {
         self.last_tick = tick;
@@ -128,7 +137,9 @@ impl NodeState {
             note_transient_state(exchange, facts, &diagnoser.lookups);
             self.peers.compare(exchange, flow);
             exchange.may_lack_drop = self.missed_probes.touch(exchange.opened, exchange.sent.time);
+            let has_resumed = |since| self.servers.history(flow.ends.backend()).last_answer > since;
             let harm = match assess(exchange, flow, facts, moment) {
+                _ if exchange.unread_since().is_some_and(has_resumed) => None,
                 Assessment::Wait if !is_end => return true,
                 Assessment::Likely(harm) if !is_end => {
                     if exchange.warning.is_none()

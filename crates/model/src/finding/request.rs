@@ -26,6 +26,8 @@ pub enum HangEvidence {
     Greeting,
     /// The server has not read what it was sent, and has answered nobody meanwhile.
     Unread,
+    /// The same, and the client still waits.
+    StillUnread,
     /// It is a ClientHello, which no server keeps waiting on purpose.
     TlsHandshake,
 }

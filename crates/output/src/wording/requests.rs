@@ -90,6 +90,9 @@ impl Draft<'_> {
             _ if is_in_doubt => {
                 format!("a client left {backend} with no answer; {lookalike} looks the same")
             }
+            HangEvidence::StillUnread => {
+                format!("{backend} leaves requests unread, and answers nobody")
+            }
             HangEvidence::TlsHandshake => {
                 format!("{backend} took a TLS ClientHello and never answered it")
             }
@@ -109,7 +112,7 @@ impl Draft<'_> {
             .also(blind_spot(protocol))
             .fix(match evidence {
                 _ if is_in_doubt => "nothing, if the client reports no time-out; otherwise the network is sound: find what the server waits for",
-                HangEvidence::Unread => "the network is sound: find why the program does not read its requests",
+                HangEvidence::Unread | HangEvidence::StillUnread => "the network is sound: find why the program does not read its requests",
                 HangEvidence::TlsHandshake => "the network is sound: see whether the program speaks TLS on that port, and is not stuck",
                 _ => "the network is sound: find what the program waits for, or give the client a longer time-out",
             })

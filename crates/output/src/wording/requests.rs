@@ -99,7 +99,9 @@ impl Draft<'_> {
             _ if bytes == 0 => format!("{backend} took the connection and never sent its greeting"),
             _ => format!("{backend} took the request and never answered it"),
         };
-        self.message(message)
+        let draft = if evidence == HangEvidence::StillUnread { self.certain() } else { self };
+        draft
+            .message(message)
             .translation()
             .seen(match bytes {
                 0 => "the handshake worked, and the server has spoken first on other connections".to_owned(),

@@ -42,13 +42,19 @@ extern "C" fn offer_event(counter: usize, priority: EventPriority) -> bool {
         EventPriority::NewFlow => config().ring_bytes / 8 * 7,
         _ => config().ring_bytes / 8 * 5,
     };
-    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || lose_event(counter)
+    // This ends the deepest chain of calls, and 5.10 charges 32 bytes of stack for one more.
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) < limit.into() || count_lost(counter)
 }
 
 /// Counts an event as lost. Always false, since a global function has to return something.
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn lose_event(counter: usize) -> bool {
+    count_lost(counter)
+}
+
+#[inline(always)]
+fn count_lost(counter: usize) -> bool {
     if let Some(lost) = counters().and_then(|counters| counters.lost.get(counter)) {
         lost.add(1);
     }

@@ -24,7 +24,7 @@ use crate::{
     kernel::{Pointer, hidden_from_verifier},
     last_packet::{PacketDirection, clear_last_packet, last_packet},
     maps::{config, is_watching},
-    parse::{HeaderWords, PacketBytes, Parsed, TCP, UDP},
+    parse::{DNS_PORT, HeaderWords, PacketBytes, Parsed, TCP, UDP},
     payload::classify,
     prefilter::{address_may_match, is_tunnel_port, node_has},
     returning,
@@ -35,9 +35,9 @@ use crate::{
 
 /// The IP header, the ports, and the word after them.
 const HEADER_BYTES: usize = Ipv4Hdr::LEN + 8;
-/// With any of these flags, a followed packet needs more than the fast path does.
-const NEEDS_SLOW_PATH: u16 =
-    ProbeConfig::WATCH | ProbeConfig::EXPRESSION | ProbeConfig::DIAGNOSTICS;
+/// With any of these flags, a followed packet needs more than the fast path does. `DIAGNOSTICS` is not among them:
+/// the verifier skips dead code, and its log has to be of the code that it refused.
+const NEEDS_SLOW_PATH: u16 = ProbeConfig::WATCH | ProbeConfig::EXPRESSION;
 
 /// The context's `data`, known to be followed by a link-layer header of this length and then by [`HEADER_BYTES`].
 /// That stays true, since no probe calls a helper that moves or trims a packet.
@@ -117,6 +117,19 @@ impl<const LINK_HEADER: usize> Ipv4Headers<LINK_HEADER> {
     }
 }
 
+/// Whether it is a datagram that leaves, and is not DNS. A watch has examined that where it entered the node.
+#[inline(always)]
+pub(crate) fn is_forwarded_datagram<const LINK_HEADER: usize>(context: &TcContext) -> bool {
+    let is_datagram = |packet: Ipv4Headers<LINK_HEADER>| {
+        let ports = packet.word::<{ Ipv4Hdr::LEN }>();
+        packet.word::<0>() as u8 == 0x45
+            && packet.proto() == UDP
+            && ports as u16 != DNS_PORT
+            && (ports >> 16) as u16 != DNS_PORT
+    };
+    fields(context).ingress_ifindex != 0 && Ipv4Headers::of(context).is_some_and(is_datagram)
+}
+
 /// False if the packet has to take the slow path.
 #[inline(always)]
 pub(crate) fn handle<const LINK_HEADER: usize>(context: &TcContext, source: EventSource) -> bool {
@@ -140,8 +153,11 @@ pub(crate) fn handle<const LINK_HEADER: usize>(context: &TcContext, source: Even
             _ => report::<false>(context, &slot),
         };
     }
-    let may_have_returned =
-        || source == EventSource::Ingress && returning::may_have_left(packet.fingerprint());
+    let may_have_returned = || {
+        source == EventSource::Ingress
+            && !is_watching()
+            && returning::may_have_left(packet.fingerprint())
+    };
     if may_be_wanted(context, &tuple) || may_have_returned() {
         return false;
     }
@@ -168,9 +184,11 @@ fn may_be_wanted(context: &TcContext, tuple: &Tuple) -> bool {
     let (src, dst) = (tuple.src.last_word(), tuple.dst.last_word());
     let (client, hash) = cache().client(dst, tuple.dport);
     let low = skb_low(context);
-    address_may_match(src)
-        || address_may_match(dst)
-        || (client.get() >> 32) as u32 == hash
+    // A watch has no filter, and expects TCP from another address only where IPsec has hidden the request's.
+    let may_be_for_client =
+        !is_watching() || tuple.proto == u32::from(UDP) || config().has(ProbeConfig::IPSEC);
+    (!is_watching() && (address_may_match(src) || address_may_match(dst)))
+        || (may_be_for_client && (client.get() >> 32) as u32 == hash)
         || cache().tracked(low.into()).skb.get() as u32 == low
 }
 

@@ -40,7 +40,7 @@ pub(crate) const SYN: u8 = 1 << 1;
 pub(crate) const RST: u8 = 1 << 2;
 pub(crate) const ACK: u8 = 1 << 4;
 
-const DNS_PORT: u16 = 53u16.to_be();
+pub(crate) const DNS_PORT: u16 = 53u16.to_be();
 /// IPsec's port, for ESP that has to pass NAT.
 const ESP_PORT: u16 = 4500u16.to_be();
 /// The part that VXLAN's and Geneve's headers both have, and the part of GRE's that is never left out.

@@ -24,7 +24,7 @@ use crate::{
     },
     maps::{config, constant, is_watching},
     namespace::{netkit_link, stacked_link},
-    prefilter::node_has,
+    prefilter::{is_bridge, node_has},
     requests,
     ring::EventPriority,
     sampler::{self, SamplingPoint},
@@ -148,6 +148,9 @@ fn observe(packet: &mut ProbedSkb, point: &TapPoint) {
 #[inline(never)]
 fn look_for_trigger(packet: &ProbedSkb) -> Trigger {
     let meta = &packet.meta;
+    if is_bridge(meta.ifindex) {
+        return Trigger::None;
+    }
     let is_from_node = !meta.arriving && meta.in_ifindex == 0;
     let point = SamplingPoint {
         ifindex: meta.ifindex,

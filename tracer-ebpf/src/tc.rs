@@ -24,6 +24,7 @@ use crate::{
     namespace::pod_link,
     neighbour,
     parse::{PacketBytes, Parsed, is_ip, parse},
+    prefilter::is_bridge,
     requests, returning,
     ring::EventPriority,
     sampler::{self, SamplingPoint},
@@ -39,7 +40,7 @@ macro_rules! programs {
     ($($name:ident: $source:expr, $link_header:expr;)+) => {$(
         #[classifier]
         pub(crate) fn $name(context: TcContext) -> i32 {
-            let trigger = match is_watching() {
+            let trigger = match is_watching() && may_trigger::<{ $link_header }>(&context, $source) {
                 true => requests::count_after(look_for_trigger::<{ $link_header }>(&context, $source)),
                 false => Trigger::None,
             };
@@ -70,6 +71,14 @@ pub(crate) fn viptrace_pod_in(context: TcContext) -> i32 {
         observe(&context, EventSource::PodIngress, EthHdr::LEN as u32, Trigger::None);
     }
     TC_ACT_UNSPEC
+}
+
+/// Whether a watch has anything to examine. It is inlined, since the call costs as much as the examination.
+#[inline(always)]
+fn may_trigger<const LINK_HEADER: usize>(context: &TcContext, source: EventSource) -> bool {
+    !is_bridge(fields(context).ifindex)
+        && (source == EventSource::Ingress
+            || !fast_path::is_forwarded_datagram::<LINK_HEADER>(context))
 }
 
 #[inline(never)]

@@ -12,15 +12,14 @@ use crate::{
     conntrack::Nfct,
     kernel::now,
     maps::counters,
-    parse::{ACK, HeaderWords, RST, SYN, TCP, UDP},
-    prefilter::{is_bridge, is_tunnel_port},
+    parse::{ACK, DNS_PORT, HeaderWords, RST, SYN, TCP, UDP},
+    prefilter::is_tunnel_port,
     requests::{CountedKind, CountedPacket, counted_packet},
 };
 
 const ICMP: u8 = IpProto::Icmp as u8;
 const ICMP6: u8 = IpProto::Ipv6Icmp as u8;
 const SCTP: u8 = IpProto::Sctp as u8;
-const DNS_PORT: u16 = 53u16.to_be();
 /// The last four bytes of `::1`.
 const LOOPBACK6: u32 = 1u32.to_be();
 
@@ -44,16 +43,13 @@ struct IpFields {
 }
 
 /// The trigger that a packet gives its flow, if any. A fragment, and a packet with IP options or extension headers,
-/// give one only by being dropped.
+/// give one only by being dropped. It is not for a bridge, whose packets have been examined on its ports.
 ///
 /// A call to a loopback address has one as its source too. A packet that `REDIRECT` has sent to the loopback keeps its
 /// source, and is examined, since its caller asked for another address.
 #[inline(always)]
 pub(crate) fn examine(words: &impl HeaderWords, point: SamplingPoint) -> Option<Trigger> {
     let tables = SAMPLER.get(0)?;
-    if is_bridge(point.ifindex) {
-        return None;
-    }
     let first = words.word(0)?;
     let second = words.word(4)?;
     if first as u8 == 0x45 {

@@ -131,7 +131,7 @@ fn a_target_selects_what_kube_proxy_programs() -> Result<()> {
     ] {
         let api = small_cluster()?;
         let _proxy = KubeProxy::start(&api, mode, "node1", "10.244.0.0/16")?;
-        assert_eq!(admin(&api, "web.shop")?.resolve()?, ["10.96.0.10 80"]);
+        assert_eq!(admin(&api, "web.shop")?.resolve()?, ["10.96.0.10 80", "10.244.2.2 8080"]);
         let rules = api.netns().shell(dump)?;
         let programmed = |line: &str| line.contains("10.96.0.10") && line.contains("shop/web");
         assert!(rules.lines().any(programmed), "{mode:?}: {rules}");

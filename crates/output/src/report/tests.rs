@@ -197,7 +197,7 @@ proptest! {
         prop_assert!(!prose(&markdown).contains("evil"), "{}", markdown);
         prop_assert!(prose(&markdown).contains("### Trace"));
         let mut rows = markdown.lines().filter(|line| line.starts_with("| `"));
-        prop_assert_eq!(rows.next().map(|row| row.matches('|').count()), Some(12));
+        prop_assert_eq!(rows.next().map(|row| row.matches('|').count()), Some(13));
         prop_assert!(!html.contains("<evil") && !html.contains("&evil"));
         prop_assert!(!(markdown + &html).contains(['\x1b', '\r', '\u{202e}']), "a control is left");
     }

@@ -106,16 +106,18 @@ fn an_idle_connection_is_closed_as_it_is_reused(closing: Closing) -> Result<()> 
             stream.peek(&mut [0]).map(drop)
         },
     })?;
-    let trace = trace(&lab, "{shop}", |lab| {
-        let mut connection = lab.client().connect("{shop}:443")?;
-        connection.exchange(100)?;
-        thread::sleep(Duration::from_millis(1500));
-        ensure!(connection.exchange(100).is_err(), "the second request was answered");
-        Ok(())
-    })?;
+    let trace = trace(&lab, "{shop}", fail_after_a_pause)?;
     trace.has(json!({"code": "idle-timeout", "severity": "error"}))?;
     trace.check(trace.alarms().len() == 1, "wanted one finding")?;
     has_backend(&trace, json!({"requests": 2, "failed_requests": 1}))
+}
+
+fn fail_after_a_pause(lab: &Lab) -> Result<()> {
+    let mut connection = lab.client().connect("{shop}:443")?;
+    connection.exchange(100)?;
+    thread::sleep(Duration::from_millis(1500));
+    ensure!(connection.exchange(100).is_err(), "the second request was answered");
+    Ok(())
 }
 
 fn a_server_that_exits_has_no_idle_timeout() -> Result<()> {
@@ -127,13 +129,7 @@ fn a_server_that_exits_has_no_idle_timeout() -> Result<()> {
         echo_once(&mut stream)?;
         stream.read(&mut [0; 1024]).map(|_| drop(listener))
     });
-    let trace = trace(&lab, "{shop}", |lab| {
-        let mut connection = lab.client().connect("{shop}:443")?;
-        connection.exchange(100)?;
-        thread::sleep(Duration::from_millis(1500));
-        ensure!(connection.exchange(100).is_err(), "the second request was answered");
-        Ok(())
-    })?;
+    let trace = trace(&lab, "{shop}", fail_after_a_pause)?;
     ensure!(matches!(server.join(), Ok(Ok(()))), "the server failed");
     trace.has(json!({"type": "summary", "findings": [{"code": "connection-closed"}]}))?;
     trace.check(trace.alarms().len() == 1, "wanted one finding")

@@ -51,6 +51,7 @@ pub(super) fn tests() -> Vec<Test> {
         case!(each_request_counts_once, Path::Vxlan),
         case!(each_request_counts_once, Path::FromTheNode),
         case!(calls_that_get_no_connection_are_counted),
+        case!(a_syn_whose_port_is_used_again_is_not_lost_in_silence),
         case!(a_call_with_no_route_is_found_on_a_busy_node),
     ]
 }
@@ -188,13 +189,11 @@ fn calls_that_get_no_connection_are_counted() -> Result<()> {
     let watch = Tracer::start(&lab, "watch --metrics 9753")?;
     let client = Client::new(lab.host(Role::Client), Duration::from_millis(5));
     for _ in 0..100 {
-        let calls = [
-            client.fetch("{shop}:443"),
-            client.resolve("{resolver}:53", 1),
-            lab.client().fetch("{far}:9"),
-        ];
+        let calls = [client.fetch("{shop}:443"), lab.client().fetch("{far}:9")];
         ensure!(calls.iter().all(Result::is_err), "a call worked");
     }
+    // From one socket, since a query with the port and the ID of an earlier one counts as its repeat.
+    ensure!(client.resolve("{resolver}:53", 100).is_err(), "a query was answered");
     for (backend, service) in
         [("{far}:8443", "retail/shop"), ("{far}:53", "infra/resolver"), ("{far}:9", "{far}:9")]
     {
@@ -203,6 +202,18 @@ fn calls_that_get_no_connection_are_counted() -> Result<()> {
             .expand(&format!(r#"backend="{backend}",outcome="undelivered",service="{service}""#));
         metrics_with(&lab, &format!("viptrace_request_failures_total{{{labels}}} 100"))?;
     }
+    watch.stop().map(drop)
+}
+
+fn a_syn_whose_port_is_used_again_is_not_lost_in_silence() -> Result<()> {
+    let lab = lab(Lab::direct)?;
+    lab.block_in_backbone("th dport 8443")?;
+    let watch = Tracer::start(&lab, "watch --metrics 9753")?;
+    let client = Client::new(lab.host(Role::Client), Duration::from_millis(5)).port(40_000);
+    ensure!((0..10).all(|_| client.fetch("{shop}:443").is_err()), "a call worked");
+    let labels = lab.family.expand(r#"backend="{far}:8443",service="retail/shop""#);
+    metrics_with(&lab, &format!("viptrace_requests_failed_total{{{labels}}} 1"))?;
+    metrics_with(&lab, "viptrace_requests_uncounted_total 9")?;
     watch.stop().map(drop)
 }
 

@@ -86,6 +86,13 @@ fn begin(packet: &mut CountedPacket, hash: ConnectionHash, found: Option<Place>)
     if found.is_some() && field!(connection.head.next[CLIENT]) == next {
         return Some(place);
     }
+    // Its port is used again before user space would have counted the earlier SYN as unanswered.
+    if found.is_some()
+        && field!(connection.head.state) == ConnectionHead::OPENING
+        && now.wrapping_sub(field!(connection.head.since)) < UNANSWERED_TICKS
+    {
+        counters()?.uncounted.add(1);
+    }
     let state = if is_syn { ConnectionHead::OPENING } else { ConnectionHead::OPEN };
     connection.begin(packet, hash, state, now);
     field!(connection.head.next[CLIENT] = next);

@@ -3,6 +3,7 @@
 use std::{io, time::Duration};
 
 use tracer_model::{
+    cluster::{ClusterFact, ObjectName, Origin, Pod},
     facts::Facts,
     finding::{Code, Finding, Severity},
     net::IfIndex,
@@ -28,6 +29,8 @@ pub(crate) struct Collected {
     resolved: Vec<Finding>,
     counts: Counts,
     backends: Vec<BackendStats>,
+    /// For each packet that was shown, the name of its flow's server.
+    servers: Vec<Option<ObjectName>>,
 }
 
 impl Output for Collected {
@@ -35,7 +38,8 @@ impl Output for Collected {
         Ok(())
     }
 
-    fn packet(&mut self, _: &TracedPacket, _: &Facts) -> io::Result<()> {
+    fn packet(&mut self, packet: &TracedPacket, facts: &Facts) -> io::Result<()> {
+        self.servers.push(facts.name(packet.flow.ends.original.destination()).cloned());
         Ok(())
     }
 
@@ -399,4 +403,19 @@ fn lost_events_cast_doubt_on_their_own_moment_only() {
     assert_eq!(collected.outline().last(), Some(&(1, Code::NoReply, Severity::Error)));
     assert_eq!(collected.findings[0].1.flow_count, 1);
     assert_eq!(collected.counts.unjudged_flows, 1);
+}
+
+#[test]
+fn a_pods_last_packets_keep_its_name() {
+    let name = ObjectName::new("batch", "report");
+    let ended = Pod::new(name.clone(), Origin::Api);
+    let running = Pod { addresses: vec![SERVER.into()], ..ended.clone() };
+    for end in [ClusterFact::PodGone(name.clone(), Origin::Api), ClusterFact::Pod(ended)] {
+        let mut trace = Trace::new();
+        trace.fact(Fact::Cluster(ClusterFact::Pod(running.clone())));
+        trace.connect(1000);
+        trace.wait(50);
+        trace.fact(Fact::Cluster(end));
+        assert_eq!(trace.finish().servers, vec![Some(name.clone()); 3]);
+    }
 }

@@ -11,6 +11,7 @@ use std::{net::IpAddr, time::Duration};
 use rustc_hash::FxHashMap;
 use tracer_model::{
     bounded_map::BoundedMap,
+    cluster::ClusterFact,
     facts::Facts,
     finding::{Change, FlowId, Remark, Severity, Subject},
     packet::Tunnel,
@@ -67,6 +68,15 @@ pub(crate) fn alters_the_node(fact: &Fact, facts: &Facts) -> bool {
         // Conntrack's count is a reading, and no sysctl.
         Fact::Sysctl { name, .. } => facts.sysctl(name).is_some() && !name.ends_with("_count"),
         Fact::VirtualService(service) => facts.virtual_service(service.address).is_some(),
+        _ => false,
+    }
+}
+
+/// Whether a fact takes away a name that the packets before it are to be shown with.
+pub(crate) fn removes_a_name(fact: &Fact) -> bool {
+    match fact {
+        Fact::Cluster(ClusterFact::PodGone(..) | ClusterFact::ServiceGone(..)) => true,
+        Fact::Cluster(ClusterFact::Pod(pod)) => pod.addresses.is_empty(),
         _ => false,
     }
 }

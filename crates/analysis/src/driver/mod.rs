@@ -23,7 +23,7 @@ use tracer_model::{
 
 use crate::{
     backends::CountedBackends,
-    changes::alters_the_node,
+    changes::{alters_the_node, removes_a_name},
     findings::FindingTable,
     flow::{self, Step},
     ids::NodeId,
@@ -265,8 +265,11 @@ impl Driver {
         out: &mut dyn Output,
     ) -> io::Result<()> {
         // The packets from before a change are read against the node as it was.
-        if alters_the_node(fact, &self.nodes[id.0].facts) {
+        let alters_the_node = alters_the_node(fact, &self.nodes[id.0].facts);
+        if alters_the_node || removes_a_name(fact) {
             while self.pass_next(id, Some(flow::before_change(time)), skew, out)? {}
+        }
+        if alters_the_node {
             self.nodes[id.0].prepare_for_change();
         }
         if let Some(change) = self.target_change(id, skew.common(id, time), fact)

@@ -6,10 +6,11 @@ use tracer_model::{
     cluster::{ClusterFact, ObjectName, Origin, Pod},
     facts::Facts,
     finding::{Code, Finding, Severity},
-    net::IfIndex,
+    net::{Endpoint, IfIndex, Proto},
     record::{
         Address, Context, Dropped, Fact, Link, LinkKind, LossCause, LostEvents, Observation, Point,
-        Record, Route, RouteKind, SkbId, Start,
+        Record, Route, RouteKind, ServiceDifference, ServiceTable, SkbId, StaleService,
+        StaleServices, Start,
     },
     time::Time,
 };
@@ -417,5 +418,27 @@ fn a_pods_last_packets_keep_its_name() {
         trace.wait(50);
         trace.fact(Fact::Cluster(end));
         assert_eq!(trace.finish().servers, vec![Some(name.clone()); 3]);
+    }
+}
+
+#[test]
+fn a_stale_proxy_explains_calls_until_its_sync_can_have_ended() {
+    for (millis_later, code) in [(500, Code::StaleProxyRules), (3000, Code::RuleDrop)] {
+        let mut trace = Trace::new();
+        let missing = StaleService {
+            service: None,
+            frontend: Endpoint::new(SERVER.into(), 80, Proto::TCP),
+            difference: ServiceDifference::Missing,
+            since: trace.collected.now,
+        };
+        for entries in [vec![missing], vec![]] {
+            trace.wait(1000);
+            let (table, count) = (ServiceTable::Ipvs, entries.len());
+            trace.fact(Fact::StaleServices(StaleServices { table, entries, count }));
+        }
+        trace.wait(millis_later);
+        trace.segment(1000, SYN, FILTERED);
+        trace.wait(5000);
+        assert_eq!(trace.finish().outline().last().map(|it| it.1), Some(code));
     }
 }

@@ -28,6 +28,9 @@ const LOOKUP_TIME: Duration = Duration::from_secs(1);
 const EVALUATE_EVERY: Duration = Duration::from_secs(10);
 const COMPARE_PEERS_EVERY: Duration = Duration::from_secs(2);
 const JUDGING_TIME: Duration = Duration::from_secs(5);
+/// A proxy's sync goes on for so long after its services match. In IPVS mode it writes those first, and then the ipsets
+/// without which its own filter rejects a call.
+const REST_OF_SYNC: Duration = Duration::from_secs(2);
 const MAX_UNEVALUATED: usize = 256;
 
 /// A fault that no failing packet shows.
@@ -59,7 +62,7 @@ pub(crate) struct ObjectState {
     unevaluated: VecDeque<UnjudgedCall>,
     /// A call that the policies deny has been answered, so they explain no silence here.
     is_unenforced: bool,
-    /// The differences before the latest change to those, and when that came. A call is judged seconds after it was made.
+    /// The differences before the latest change to those, and until when they held. A call is judged seconds after it was made.
     former_stale: Option<(Time, StaleServices)>,
     peers: Vec<StalePeer>,
     peers_compared: Option<Time>,
@@ -70,8 +73,9 @@ impl ObjectState {
     pub(crate) fn note_fact(&mut self, time: Time, fact: &Fact, facts: &Facts) {
         self.has_news |= self.endpoints.note_fact(time, fact, facts)
             || matches!(fact, Fact::Cluster(_) | Fact::StaleServices(_) | Fact::CpuThrottling(_));
-        if let (Fact::StaleServices(_), Some(old)) = (fact, facts.stale_services()) {
-            self.former_stale = Some((time, old.clone()));
+        if let (Fact::StaleServices(new), Some(old)) = (fact, facts.stale_services()) {
+            let until = if new.entries.is_empty() { time + REST_OF_SYNC } else { time };
+            self.former_stale = Some((until, old.clone()));
         }
         if let Fact::Cluster(ClusterFact::Pod(new)) = fact
             && facts

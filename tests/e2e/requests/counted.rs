@@ -13,7 +13,7 @@ use viptrace_tests::environment::Environment;
 use viptrace_tests::lab::{Action, Family, Lab, Role};
 use viptrace_tests::proxy::Proxy;
 use viptrace_tests::tracer::Tracer;
-use viptrace_tests::traffic::{Client, Connection, Load, Server, dns};
+use viptrace_tests::traffic::{Client, Connection, Load, Server, Symptom, dns};
 
 use super::{has_backend, served_by};
 use crate::watch::{metrics_with, replay, start};
@@ -211,8 +211,8 @@ fn a_syn_whose_port_is_used_again_is_not_lost_in_silence() -> Result<()> {
     let watch = Tracer::start(&lab, "watch --metrics 9753")?;
     let client = Client::new(lab.host(Role::Client), Duration::from_millis(5)).port(40_000);
     // While another test forks, its child holds the last socket open. A call then finds the port taken, and sends nothing.
-    let errors = (0..10_000).filter_map(|_| client.fetch("{shop}:443").err()?.downcast().ok());
-    let sent = errors.filter(|it: &std::io::Error| it.kind() == std::io::ErrorKind::TimedOut);
+    let calls = (0..10_000).map(|_| Symptom::of(client.fetch("{shop}:443")));
+    let sent = calls.filter(|it| matches!(it, Ok(Symptom::Silence)));
     ensure!(sent.take(10).count() == 10, "the calls did not time out");
     let labels = lab.family.expand(r#"backend="{far}:8443",service="retail/shop""#);
     metrics_with(&lab, &format!("viptrace_requests_failed_total{{{labels}}} 1"))?;
